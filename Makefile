@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The version that the demo, the tests and the docs' figures are run with. Users' own torch may be any from 2.4.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint test-gpu
+
+demo: $(VENV)/demo
+	$(VENV)/bin/python examples/digits.py
+
+test: $(VENV)/dev
+	$(VENV)/bin/python -m pytest -n 3
+
+lint: $(VENV)/dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# On a host with an idle NVIDIA GPU.
+test-gpu: $(VENV)/dev
+	$(VENV)/bin/python -m pytest -m gpu
+	$(VENV)/bin/python benchmarks/packing
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo $(VENV)/dev: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" --editable ".[$(@F)]"
+	touch $@

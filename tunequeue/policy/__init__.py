@@ -1,0 +1,1 @@
+"""Plain values and the decisions made from them. Nothing here does I/O."""

@@ -1,0 +1,100 @@
+"""How many trials a run could start now, if there were room."""
+
+import math
+import sys
+from collections import Counter
+from typing import NamedTuple
+
+from tunequeue.policy.records import Pool, Run, Worker
+from tunequeue.text import count
+
+_CLOSED = {
+    "timeout": "its time is up",
+    "asked": "study.stop() was called",
+    "exhausted": "the sampler has no further point",
+    "failed": "too many trials failed in a row",
+    "stopped": "it was stopped",
+    "interrupted": "its script was interrupted",
+}
+
+
+class Demand(NamedTuple):
+    resumed: list[int]  # the numbers of interrupted trials, which go first
+    fresh: int
+    reason: str  # why there are no more than these
+    notable: bool = False  # whether that is worth a line to someone who is watching
+
+
+def promised(pool: Pool) -> Counter[int]:
+    """For each study, the trials that its runs have under way."""
+    totals: Counter[int] = Counter()
+    for run in pool.runs:
+        totals[run.study] += run.attempts + len(run.waiting)
+    return totals
+
+
+def timed_out(run: Run, pool: Pool) -> bool:
+    return run.deadline is not None and pool.real_time >= run.deadline
+
+
+def serves(worker: Worker, run: Run) -> bool:
+    return worker.owner == run.owner
+
+
+def left_of_total(run: Run, under_way: int) -> int:
+    return sys.maxsize if run.total_trials is None else run.total_trials - run.study_finished - under_way
+
+
+def demand(run: Run, pool: Pool, under_way: int) -> Demand:
+    """`under_way` is the study's entry in `promised`."""
+    if run.paused:
+        cause = "after too many failures in a row" if run.paused == "failures" else "by request"
+        return Demand([], 0, f"paused {cause}; `tunequeue resume` goes on", notable=True)
+    if run.closed in ("stopped", "interrupted", "failed"):
+        return Demand([], 0, f"ending, as {_CLOSED[run.closed]}", notable=True)
+    if hold := _hold(run, pool):
+        return Demand([], 0, hold, notable=True)
+
+    room = sys.maxsize if run.n_jobs is None else max(run.n_jobs - run.attempts, 0)
+    resumed = sorted(run.waiting)[:room]
+    own = run.attempts + len(run.waiting)
+    limits = []
+    if run.closed or timed_out(run, pool):
+        limits.append((0, f"finishing, as {_CLOSED[run.closed or 'timeout']}", False))
+    if run.n_trials is not None:
+        limits.append((run.n_trials - run.finished - own, "all its trials have started", False))
+    if run.total_trials is not None:
+        others = under_way - own
+        elsewhere = f"another run of this study holds its last {count(others, 'trial')}"
+        reason = elsewhere if others else "all its trials have started"
+        limits.append((left_of_total(run, under_way), reason, others > 0))
+    limits.append((room - len(resumed), f"n_jobs={run.n_jobs} is reached", False))
+    if run.gated and run.acknowledged < run.finished:
+        limits.append((0, "waiting for the script's callbacks", False))
+    if pool.now < run.hold_until:
+        limits.append((0, "the sampler's remaining points depend on trials that are running", False))
+    fresh, reason, notable = min(limits, key=lambda limit: max(limit[0], 0))
+    return Demand(resumed, max(fresh, 0), reason, notable)
+
+
+def gpus_wanted(worker: Worker, pool: Pool) -> tuple[bool, int]:
+    """Whether any run could use the worker's GPUs, and the most that one trial now waits for (0: none waits)."""
+    under_way, active, width = promised(pool), False, 0
+    for run in pool.runs:
+        if serves(worker, run) and run.gpus != 0 and run.id not in worker.declined:
+            active = True
+            cards = math.ceil(run.gpus) if isinstance(run.gpus, int | float) else 1
+            wanted = demand(run, pool, under_way[run.study])
+            if (wanted.resumed or wanted.fresh) and cards <= len(worker.cards):
+                width = max(width, cards)
+    return active, width
+
+
+def _hold(run: Run, pool: Pool) -> str:
+    """A trial that cannot save holds back the others, which would only meet the same full disk."""
+    own = {attempt.id for attempt in pool.attempts if attempt.run == run.id}
+    for worker in pool.workers:
+        for attempt, usage in worker.usage.items():
+            if usage.holds_run and attempt in own:
+                return f"held on {worker.name}: {usage.doing}"
+    return ""

@@ -1,0 +1,109 @@
+"""Which GPUs a worker may use, and who else is on them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tunequeue.errors import OptionError
+from tunequeue.policy.records import Card
+from tunequeue.text import gib
+
+_DESKTOP_MIB = 1024  # a program that draws and computes, and holds less than this, is part of the desktop
+
+
+def _named(entry: str, cards: list[Card]) -> list[Card]:
+    is_uuid = entry.upper().startswith(("GPU-", "MIG-"))
+    return [card for card in cards if is_uuid and card.uuid.lower().startswith(entry.lower())]
+
+
+def visible_devices(setting: str | None, cards: list[Card], parents: dict[str, str]) -> list[Card]:
+    """The cards that a CUDA_VISIBLE_DEVICES of `setting` leaves, read as CUDA reads it.
+
+    `cards` are in CUDA's order. `parents` gives the UUID of the GPU that each MIG device is part of.
+    """
+    if setting is None:
+        return cards
+    gpus = list(dict.fromkeys(parents.get(card.uuid, card.uuid) for card in cards))
+    chosen: list[Card] = []
+    for entry in map(str.strip, setting.split(",")):
+        if entry.isdecimal():
+            matches = gpus[int(entry) : int(entry) + 1]
+        else:
+            matches = [card.uuid for card in _named(entry, cards)]
+            matches = matches or [uuid for uuid in gpus if entry and uuid.lower().startswith(entry.lower())]
+        if len(matches) != 1:
+            break  # CUDA ignores all that follows an entry it cannot resolve
+        for card in cards:
+            if matches[0] in (card.uuid, parents.get(card.uuid)) and card not in chosen:
+                chosen.append(card)
+    return chosen
+
+
+def chosen_devices(setting: str, cards: list[Card]) -> list[Card]:
+    """The cards that `--devices` names, by their index in nvidia-smi or their UUID."""
+    chosen: set[str] = set()
+    for entry in filter(None, map(str.strip, setting.split(","))):
+        by_uuid = _named(entry, cards)
+        matches = [card for card in cards if entry in (card.label, card.label.partition(".")[0])]
+        if not matches and len(by_uuid) != 1:
+            choices = ", ".join(f"{card.label} ({card.model})" for card in cards)
+            advice = f"Choose from: {choices}." if cards else "This worker sees no GPU; leave the flag out."
+            raise OptionError(f"--devices names GPU {entry!r}, which this worker cannot see. {advice}")
+        chosen.update(card.uuid for card in matches or by_uuid)
+    return [card for card in cards if card.uuid in chosen]
+
+
+@dataclass
+class Reading:
+    """What NVML says of a card now. Processes are given with their MiB."""
+
+    used_mib: int | None = None
+    utilization: int | None = None
+    compute: dict[int, int] = field(default_factory=dict)
+    graphics: dict[int, int] = field(default_factory=dict)
+    exclusive: bool = False
+    fault: str = ""
+
+
+class Company(NamedTuple):
+    """Who is on a card besides our trials."""
+
+    strangers: frozenset[int] = frozenset()
+    neighbour: str = ""  # who is computing on it
+    foreign_mib: int = 0  # all memory that is not ours, the desktop's too
+
+
+def company(
+    reading: Reading,
+    card_mib: int,
+    before: Company,
+    *,
+    ours: Collection[int],
+    harmless: Collection[int],
+    ids_match: bool,
+) -> Company:
+    """`ours` are the processes of our trials on the card; `harmless`, MPS servers and waiting scripts.
+
+    `ids_match` is whether NVML has ever listed a process of ours. In a container it lists none, or lists
+    them under the host's ids, and then a newcomer may be our own trial.
+    """
+    desktop = {pid for pid in reading.graphics if reading.compute.get(pid, 0) < _DESKTOP_MIB}
+    quiet_mib = sum({**reading.graphics, **reading.compute}.get(pid, 0) for pid in desktop.union(harmless))
+    unknown = set(reading.compute).difference(ours, harmless, desktop)
+    newcomers = unknown - before.strangers
+    if ours and not ids_match and len(newcomers) <= len(ours):
+        unknown -= newcomers
+    elif ours and not ids_match:
+        return before._replace(neighbour="a process outside this container")
+    if unknown:
+        mib = sum(reading.compute[pid] for pid in unknown)
+        pids = ", ".join(map(str, sorted(unknown)[:3])) + (" and others" if len(unknown) > 3 else "")
+        return Company(frozenset(unknown), f"pid {pids} ({gib(mib)})", mib + quiet_mib)
+    if ours and not reading.compute:
+        return before  # its memory is ours or theirs, and nothing tells which
+    if ours or reading.used_mib is None:
+        return Company(foreign_mib=quiet_mib)
+    hidden = reading.used_mib - quiet_mib
+    if hidden > max(_DESKTOP_MIB, card_mib / 20) and not reading.compute:
+        return Company(neighbour=f"a process that is hidden from here ({gib(hidden)})", foreign_mib=reading.used_mib)
+    return Company(foreign_mib=reading.used_mib)

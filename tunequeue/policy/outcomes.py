@@ -1,0 +1,141 @@
+"""What becomes of a trial, given how its attempt ended."""
+
+from typing import Literal
+
+import msgspec
+
+from tunequeue.policy.records import Attempt, History, Need, Record
+
+MOST_LOSSES = 3
+_MOST_CRASHES = 2
+_MOST_OVERFLOWS = 4
+
+Kind = Literal[
+    "complete",
+    "pruned",
+    "error",
+    "caught",  # an error of a type in `catch`
+    "crashed",
+    "timeout",
+    "out_of_memory",
+    "gpu_fault",
+    "lost",  # with its worker or template, of which it may be the cause
+    "declined",
+    "unreachable_checkpoint",
+    "interrupted",
+    "exhausted",  # these two come from a sampler that has no point to give, for good or for now
+    "deferred",
+]
+State = Literal["COMPLETE", "PRUNED", "FAIL"]
+
+_OUT_OF_MEMORY = (
+    "cuda out of memory",  # PyTorch's allocator
+    "cuda error: out of memory",
+    "cuda_error_out_of_memory",
+    "cudaerrormemoryallocation",
+    "cublas_status_alloc_failed",
+    "cudnn_status_alloc_failed",
+    "cudnn_status_internal_error_device_allocation_failed",
+    "oom when allocating tensor",  # TensorFlow
+    "resourceexhaustederror: failed to allocate memory",
+    "failed to allocate memory [op:",
+    "resource_exhausted: out of memory",  # JAX
+    "resource_exhausted: failed to allocate",
+    "torch.outofmemoryerror",
+    "cuda.memory.outofmemoryerror",  # CuPy
+)
+_GPU_FAULTS = (
+    "cuda driver initialization failed",
+    "cuda unknown error",
+    "no cuda gpus are available",
+    "no cuda-capable device",
+    "busy or unavailable",
+    "driver version is insufficient",
+    "driver on your system is too old",
+    "found no nvidia driver",
+    "system has unsupported display driver",
+    "no kernel image is available",
+    "uncorrectable ecc error",
+    "fallen off the bus",
+)
+
+
+class Ending(Record):
+    """How an attempt ended, as its own process or its worker saw it."""
+
+    kind: Kind
+    message: str = ""
+    traceback: str = ""
+    error: bytes = b""  # the pickled exception
+    values: list[str] = []  # as text, because JSON has no infinity
+    infeasible: bool = False
+    hopeless: bool = False  # of a decline
+    mark: tuple[int, str] | None = None  # how far the journal must reach for the result to stand
+    gpu_mib: int = 0
+
+
+class Circumstances(Record):
+    history: History = msgspec.field(default_factory=History)
+    crowd: int = 1  # the most trials that were on its card at once
+    had_neighbour: bool = False
+    card_mib: int = 0
+    largest_card_mib: int = 0
+
+
+class Verdict(Record):
+    """With no `state`, the trial goes on."""
+
+    state: State | None = None
+    outcome: str = ""
+    failure: Literal["", "always", "until_one_completes"] = ""
+    explanation: str = ""
+    need: Need | None = None
+    count: Literal["", "crashes", "losses", "overflows"] = ""
+    crowd_limit: int | None = None
+
+
+def classify_error(descriptions: list[str], on_gpu: bool) -> Kind:
+    """`descriptions` are "type: message" for an exception and for all that it wraps."""
+    text = "\n".join(descriptions).lower()
+    if on_gpu and any(sign in text for sign in _OUT_OF_MEMORY):
+        return "out_of_memory"
+    if on_gpu and any(sign in text for sign in _GPU_FAULTS):
+        return "gpu_fault"
+    return "error"
+
+
+def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
+    match ending.kind:
+        case "complete":
+            return Verdict("COMPLETE", "complete")
+        case "pruned":
+            return Verdict("PRUNED", "pruned")
+        case "caught":
+            return Verdict("FAIL", "error", "", ending.message)
+        case "error" | "timeout":
+            return Verdict("FAIL", ending.kind, "always", ending.message)
+        case "crashed":
+            if seen.history.crashes + 1 < _MOST_CRASHES:
+                return Verdict(count="crashes")
+            return Verdict("FAIL", "crashed", "always", f"{ending.message}, for the second time")
+        case "lost" | "gpu_fault":
+            if seen.history.losses + 1 < MOST_LOSSES:
+                return Verdict(count="losses")
+            reason = f"{MOST_LOSSES} workers or GPUs went down under it with no progress in between"
+            return Verdict("FAIL", "crashed", "always", f"{reason}; the last time, {ending.message}")
+        case "out_of_memory":
+            return _judge_overflow(ending, attempt, seen)
+        case "unreachable_checkpoint":
+            return Verdict(need=msgspec.structs.replace(attempt.need, folder=True))
+        case _:
+            return Verdict()
+
+
+def _judge_overflow(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
+    alone = msgspec.structs.replace(attempt.need, alone=True)
+    if seen.history.overflows < _MOST_OVERFLOWS:
+        if attempt.share < 1 or seen.crowd > 1 or seen.had_neighbour:
+            return Verdict(need=alone, count="overflows", crowd_limit=seen.crowd - 1 or None)
+        if seen.largest_card_mib > seen.card_mib:
+            return Verdict(need=msgspec.structs.replace(alone, more_than_mib=seen.card_mib), count="overflows")
+    return Verdict("PRUNED", "out_of_memory", "until_one_completes", ending.message)

@@ -1,0 +1,325 @@
+"""Which trials start where, which give way, and why the rest wait.
+
+The dispatcher acts on the plan, and `status` prints the same plan's reasons.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tunequeue.policy import seats
+from tunequeue.policy.demand import demand, left_of_total, promised, serves
+from tunequeue.policy.packing import Evidence
+from tunequeue.policy.records import Gpus, Need, Pool, Run, Usage
+from tunequeue.policy.seats import Ask, Kind, Obstacle, Seat, Tenant
+from tunequeue.text import assignments, count
+
+_REASONS_SHOWN = 4
+
+
+class Start(NamedTuple):
+    run: str
+    worker: str
+    cards: list[str]
+    share: float
+    threads: int
+    gpus: Gpus | None  # the run's request, with its default decided
+    number: int | None
+    need: Need
+
+
+class Wait(NamedTuple):
+    reason: str
+    notable: bool = False  # more than "the pool is busy with work"
+    hopeless: bool = False  # no worker that is present could ever take the trial
+
+
+@dataclass
+class Plan:
+    starts: list[Start] = field(default_factory=list)
+    vacate: set[str] = field(default_factory=set)  # attempts that give up their slots at their next save
+    waits: dict[str, Wait] = field(default_factory=dict)  # by run
+    idle: dict[tuple[str, str], str] = field(default_factory=dict)  # by worker and card
+
+
+@dataclass(eq=False)
+class _Line:
+    """A run's trials that have yet to be placed."""
+
+    run: Run
+    template: Ask
+    resumed: list[int] = field(default_factory=list)
+    fresh: int = 0
+    held: float = 0  # GPUs, or CPU slots
+    served: float = 0
+
+
+class _Reservation(NamedTuple):
+    line: _Line
+    ask: Ask
+    size: float
+
+
+def plan(pool: Pool) -> Plan:
+    return _Planner(pool).plan()
+
+
+class _Planner:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._plan = Plan()
+        self._under_way = promised(pool)
+        self._hosts = {
+            worker.id: [
+                Seat(worker, card, worker.name in pool.drained or f"{worker.name}:{label}" in pool.drained)
+                for card, label in [(None, ""), *((card, card.label) for card in worker.cards)]
+            ]
+            for worker in pool.workers
+            if worker.id not in pool.expired
+        }
+        self._seats = [seat for host in self._hosts.values() for seat in host]
+        self._reserved: dict[Seat, _Reservation] = {}
+        self._after_vacating: dict[Seat, list[Tenant]] = {}
+        self._usage = {id: usage for worker in pool.workers for id, usage in worker.usage.items()}
+        self._lines = {run.id: self._line(run) for run in pool.runs}
+        self._seat_attempts()
+
+    def _line(self, run: Run) -> _Line:
+        running = [self._usage.get(a.id, Usage()) for a in self._pool.attempts if a.run == run.id]
+        gpus = run.gpus
+        if gpus is None and not run.gpu_memory_mib:
+            sound = (s for s in self._seats if s.card and not s.card.fault and serves(s.worker, run))
+            gpus = 1.0 if any(seats.has_labels(seat, run.where) for seat in sound) else 0.0
+        wanted = demand(run, self._pool, self._under_way[run.study])
+        self._plan.waits[run.id] = Wait(wanted.reason, wanted.notable)
+        return _Line(run, Ask(run, gpus, Evidence(run, running)), wanted.resumed, wanted.fresh, 0, run.served)
+
+    def _seat_attempts(self) -> None:
+        for attempt in self._pool.attempts:
+            line, usage = self._lines[attempt.run], self._usage.get(attempt.id, Usage())
+            for seat in self._hosts.get(attempt.worker, []):
+                if seat.card.uuid in attempt.cards if seat.card else not attempt.cards:
+                    measured = line.run.gpus == "auto" and not attempt.need.alone
+                    share = line.template.share_of(seat.card, usage) if measured else attempt.share
+                    seat.tenants.append(Tenant(line.run, share, attempt.id, attempt.saves, usage))
+                    line.held += share
+                    if seat.drained or seat.worker.leaving or line.run.paused:
+                        self._plan.vacate.add(attempt.id)
+
+    def plan(self) -> Plan:
+        explained: set[str] = set()
+        while lines := [line for line in self._lines.values() if line.resumed or self._has_fresh(line)]:
+            line = min(lines, key=lambda line: (-line.run.priority, round(line.held, 6), line.served))
+            ask = self._next_ask(line)
+            obstacles = self._obstacles(ask)
+            open_seats = [seat for seat, obstacle in obstacles.items() if obstacle is None]
+            usable = [seat for seat in open_seats if self._blocked(seat, line, ask) is None]
+            if chosen := self._choose(usable, ask, tight=any(other.template.whole for other in lines)):
+                self._start(line, ask, chosen)
+                continue
+            making_room = self._make_room(line, ask, open_seats)
+            if line.run.id not in explained:
+                explained.add(line.run.id)
+                self._plan.waits[line.run.id] = self._explain(line, ask, obstacles, making_room)
+            if not making_room:
+                self._reserve(line, ask, obstacles)
+                if ask.number is None:
+                    line.fresh = 0
+        self._explain_idle()
+        return self._plan
+
+    def _has_fresh(self, line: _Line) -> bool:
+        return line.fresh > 0 and left_of_total(line.run, self._under_way[line.run.study]) > 0
+
+    def _next_ask(self, line: _Line) -> Ask:
+        if not line.resumed:
+            line.fresh -= 1
+            return line.template
+        number = line.resumed.pop(0)
+        return Ask(line.run, line.template.gpus, line.template.evidence, line.run.waiting[number], number)
+
+    def _obstacles(self, ask: Ask) -> dict[Seat, Obstacle | None]:
+        """The seats of the right kind and labels, each with what stands in the way."""
+        found = {
+            seat: seats.standing_obstacle(seat, ask)
+            for seat in self._seats
+            if (seat.card is None) == (ask.cards == 0)
+            and serves(seat.worker, ask.run)
+            and seats.has_labels(seat, ask.run.where)
+        }
+        # What a trial has learnt narrows its choice only while the pool can meet it.
+        wishes: list[Callable[[Seat], bool]] = []
+        if ask.need.more_than_mib:
+            wishes.append(lambda seat: not seat.card or seat.card.memory_mib > ask.need.more_than_mib)
+        if ask.need.alone:
+            wishes.append(lambda seat: not (seat.card and seat.card.neighbour))
+        if ask.need.folder:
+            wishes.append(lambda seat: ask.run.id not in seat.worker.blind_to)
+        for wish in wishes:
+            narrowed = {seat: obstacle for seat, obstacle in found.items() if wish(seat)}
+            if self._per_host(self._within_reach(narrowed), ask):
+                found = narrowed
+        return found
+
+    @staticmethod
+    def _within_reach(obstacles: dict[Seat, Obstacle | None]) -> list[Seat]:
+        return [seat for seat, obstacle in obstacles.items() if not obstacle or obstacle.kind <= Kind.TURN]
+
+    @staticmethod
+    def _per_host(candidates: list[Seat], ask: Ask) -> list[list[Seat]]:
+        """For each worker with enough of the candidates, the first ones that the trial would take."""
+        hosts = defaultdict(list)
+        for seat in candidates:
+            hosts[seat.worker.id].append(seat)
+        wanted = max(ask.cards, 1)
+        return [host[:wanted] for host in hosts.values() if len(host) >= wanted]
+
+    def _fullness(self, seat: Seat, tenants: list[Tenant], ask: Ask) -> Obstacle | None:
+        packing = ask.gpus == "auto" and tenants
+        others = [t for s in self._hosts[seat.worker.id] if s is not seat for t in s.tenants] if packing else []
+        return seats.fullness(seat, tenants, ask, others + tenants)
+
+    def _blocked(self, seat: Seat, line: _Line, ask: Ask) -> Obstacle | None:
+        if full := self._fullness(seat, seat.tenants, ask):
+            return full
+        if (kept := self._reserved.get(seat)) is None:
+            return None
+        # Draining a card is a waste when its claimant would then hold more than the run that gave way.
+        equals = kept.line.run.priority == line.run.priority and kept.ask.number is None
+        if equals and kept.line is not line and kept.line.held > 0 and kept.line.held + kept.size > line.held:
+            return None
+        return Obstacle(Kind.FULL, self._kept_for(seat))
+
+    def _kept_for(self, seat: Seat) -> str:
+        return f"{seat.name} is kept for a waiting trial of {self._reserved[seat].line.run.study_name!r}"
+
+    def _choose(self, usable: list[Seat], ask: Ask, tight: bool) -> list[Seat]:
+        """Spread out, unless a run of whole-GPU trials is waiting: then leave cards empty for it."""
+        sign = -1 if tight and ask.cards else 1
+
+        def preference(seat: Seat) -> tuple[bool, float, int]:
+            card = seat.card
+            return bool(card and card.neighbour), sign * seat.load, -card.memory_mib if card else 0
+
+        return next(iter(self._per_host(sorted(usable, key=preference), ask)), [])
+
+    def _start(self, line: _Line, ask: Ask, chosen: list[Seat]) -> None:
+        first = chosen[0]
+        share, cards = ask.share_of(first.card), [seat.card.uuid for seat in chosen if seat.card]
+        threads = seats.threads(first, ask)
+        self._plan.starts.append(
+            Start(line.run.id, first.worker.id, cards, share, threads, ask.gpus, ask.number, ask.need)
+        )
+        for seat in chosen:
+            seat.tenants.append(Tenant(line.run, share))
+        line.held += share * len(chosen)
+        line.served = self._pool.now + len(self._plan.starts)
+        self._under_way[line.run.study] += ask.number is None
+
+    def _make_room(self, line: _Line, ask: Ask, open_seats: list[Seat]) -> bool:
+        """Ask trials of lower priority to leave at their next save, if that would make room."""
+        options = {}
+        for seat in open_seats:
+            if seat not in self._reserved or seat in self._after_vacating:
+                leaving = self._who_leaves(seat, ask)
+                if leaving is not None:
+                    options[seat] = leaving
+
+        def cost(seat: Seat) -> tuple[int, int]:
+            return sum(not tenant.saves for tenant in options[seat]), len(options[seat])
+
+        hosts = self._per_host(sorted(options, key=cost), ask)
+        hosts = [host for host in hosts if any(options[s] or s in self._after_vacating for s in host)]
+        if not hosts:
+            return False
+        for seat in min(hosts, key=lambda host: sum(cost(seat)[0] for seat in host)):
+            staying = [t for t in self._after_vacating.get(seat, seat.tenants) if t not in options[seat]]
+            self._after_vacating[seat] = [*staying, Tenant(line.run, ask.share_of(seat.card))]
+            self._plan.vacate.update(tenant.attempt for tenant in options[seat])
+            self._reserved[seat] = _Reservation(line, ask, math.inf)
+            line.held += ask.share_of(seat.card)
+        return True
+
+    def _who_leaves(self, seat: Seat, ask: Ask) -> list[Tenant] | None:
+        staying = list(self._after_vacating.get(seat, seat.tenants))
+        lower = [tenant for tenant in staying if tenant.run.priority < ask.run.priority]
+        lower.sort(key=lambda tenant: (not tenant.saves, tenant.run.priority, tenant.attempt))
+        leaving: list[Tenant] = []
+        while self._fullness(seat, staying, ask):
+            if not lower:
+                return None
+            leaving.append(lower.pop(0))
+            staying.remove(leaving[-1])
+        return leaving
+
+    def _reserve(self, line: _Line, ask: Ask, obstacles: dict[Seat, Obstacle | None]) -> None:
+        """Keep the emptiest cards from filling up again, so that small trials cannot starve a large one."""
+        free = [seat for seat in self._within_reach(obstacles) if seat.card and seat not in self._reserved]
+        hosts = self._per_host(sorted(free, key=lambda seat: seat.load), ask)
+        for seat in min(hosts, key=lambda host: sum(seat.load for seat in host), default=[]):
+            self._reserved[seat] = _Reservation(line, ask, ask.share_of(seat.card) * ask.cards)
+
+    def _explain(self, line: _Line, ask: Ask, found: dict[Seat, Obstacle | None], making_room: bool) -> Wait:
+        run = line.run
+        workers = [host[0].worker for host in self._hosts.values() if serves(host[0].worker, run)]
+        if not workers and run.owner:
+            return Wait("its worker is starting")
+        if not workers:
+            return Wait("no worker has joined; start one with `tunequeue worker --url URL`", notable=True)
+        if not found:
+            if ask.cards and not any(worker.cards for worker in workers):
+                problems = "".join(f" ({w.name}: {w.problem})" for w in workers if w.problem)
+                reason = f"needs a GPU, and no worker has one{problems}; gpus=0 runs on the CPU"
+            else:
+                reason = f"no worker{' with a GPU' * bool(ask.cards)} has {assignments(dict(run.where))}"
+            return Wait(reason, notable=True, hopeless=True)
+        if not self._per_host(list(found), ask):
+            largest = max(sum(seat.worker is worker for seat in found) for worker in workers)
+            reason = f"needs {ask.cards} GPUs on one host; the largest worker has {largest}"
+            return Wait(reason, notable=True, hopeless=True)
+        if making_room:
+            return Wait("trials of lower priority will give way at their next save, or their end", notable=True)
+
+        obstacles = {seat: obstacle or self._blocked(seat, line, ask) for seat, obstacle in found.items()}
+        possible = [seat for seat, obstacle in found.items() if not obstacle or obstacle.kind < Kind.NEVER]
+        named = sorted({obstacle for obstacle in obstacles.values() if obstacle and obstacle.reason})
+        reasons = [obstacle.reason for obstacle in reversed(named)]
+        if len(reasons) > _REASONS_SHOWN:
+            reasons[_REASONS_SHOWN:] = [f"and {len(reasons) - _REASONS_SHOWN} more"]
+        if busy := [seat for seat, obstacle in obstacles.items() if obstacle and not obstacle.reason]:
+            slots = sum(len(seat.tenants) for seat in busy)
+            what = count(len(busy), "GPU") if ask.cards else count(slots, "CPU slot")
+            studies = sorted({tenant.run.study_name for seat in busy for tenant in seat.tenants})
+            reasons.append(f"{what} busy with {', '.join(map(repr, studies[:_REASONS_SHOWN]))}")
+        if ask.cards > 1:
+            reasons.insert(0, f"needs {ask.cards} free GPUs on one host")
+        notable = not line.held or any(not obstacle.routine for obstacle in named)
+        return Wait("; ".join(reasons), notable, hopeless=not self._per_host(possible, ask))
+
+    def _explain_idle(self) -> None:
+        for seat in self._seats:
+            if seat.card and not seat.tenants:
+                self._plan.idle[seat.worker.id, seat.card.uuid] = self._why_idle(seat)
+
+    def _why_idle(self, seat: Seat) -> str:
+        if seat.card and seat.card.fault:
+            return f"set aside: {seat.card.fault}"
+        if obstacle := seats.idle_obstacle(seat):
+            return obstacle.reason
+        if seat in self._reserved:
+            return self._kept_for(seat)
+        reasons = []
+        for line in self._lines.values():
+            if not serves(seat.worker, line.run):
+                continue
+            if not line.template.cards:
+                reason = "runs on the CPU"
+            elif not seats.has_labels(seat, line.run.where):
+                reason = f"asks for {assignments(dict(line.run.where))}"
+            else:
+                obstacle = seats.standing_obstacle(seat, line.template)
+                reason = (obstacle or self._plan.waits[line.run.id]).reason
+            reasons.append(f"{line.run.study_name!r}: {reason}")
+        return "; ".join(reasons[:_REASONS_SHOWN]) or "no run needs it"
