@@ -1,0 +1,1 @@
+"""All that touches Redis, and the other places where large things lie."""

@@ -1,0 +1,154 @@
+"""Where large things lie: at the `artifacts` URL, in the submitter's folder, or in Redis."""
+
+import contextlib
+import io
+import os
+import posixpath
+import shutil
+import tempfile
+from pathlib import Path
+from typing import IO, Any
+
+from tunequeue.errors import ShippingError
+from tunequeue.policy.records import Folder, Location
+from tunequeue.store.link import Link, Refused
+from tunequeue.text import without_password
+
+FOLDER_NAME = ".tunequeue"
+MOST_IN_REDIS = 64 * 10**6
+MOST_IN_REDIS_PER_STUDY = 10**9
+PARTIAL = ".part"
+
+
+def write_once(path: Path, text: str) -> None:
+    """Of several processes that write at the same moment, one wins, and nobody reads half of it."""
+    if not path.exists():
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            print(text, end="", file=draft, flush=True)
+            try:
+                os.link(draft.name, path)
+            except OSError:  # it exists by now, or this filesystem has no links
+                with contextlib.suppress(FileExistsError), path.open("x") as file:
+                    file.write(text)
+
+
+def make_folder(parent: Path) -> Folder:
+    path = parent / FOLDER_NAME
+    path.mkdir(exist_ok=True)
+    write_once(path / ".gitignore", "*\n")
+    write_once(path / "token", os.urandom(8).hex())
+    return Folder(str(path), (path / "token").read_text())
+
+
+def find_folder(folder: Folder | None) -> Path | None:
+    """The folder as this host sees it, if it does. Ours comes first: the project may have been moved."""
+    for path in (FOLDER_NAME, folder.path) if folder else ():
+        with contextlib.suppress(OSError):
+            if folder and (Path(path) / "token").read_text() == folder.token:
+                return Path(path).absolute()
+    return None
+
+
+def _resolve(location: Location) -> tuple[Any, str]:
+    import fsspec  # slow to import, and most runs have nothing large
+
+    if location.place == "url":
+        filesystem, path = fsspec.url_to_fs(location.path)
+        filesystem.invalidate_cache()  # other hosts write here too
+        return filesystem, path
+    root = find_folder(location.folder)
+    if root is None:
+        raise FileNotFoundError(f"this host does not see {location.folder and location.folder.path}")
+    return fsspec.filesystem("file"), str(root / location.path)
+
+
+def check_url(url: str) -> str:
+    """The URL in a form that means the same on every host, once it is known to take writes."""
+    url = url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url))
+    try:
+        filesystem, path = _resolve(Location("url", f"{url}/.probe-{os.urandom(4).hex()}"))
+        if _is_local(filesystem):
+            os.makedirs(posixpath.dirname(path), exist_ok=True)
+        filesystem.pipe_file(path, b"")
+        filesystem.rm_file(path)
+    except Exception as error:
+        raise ShippingError(
+            f"Cannot write to artifacts={without_password(url)!r}: {error}. Check the URL and its credentials."
+        ) from error
+    return url
+
+
+def _is_local(filesystem: Any) -> bool:
+    return "file" in filesystem.protocol
+
+
+def local_path(location: Location) -> Path | None:
+    if location.place == "redis":
+        return None
+    filesystem, path = _resolve(location)
+    return Path(path) if _is_local(filesystem) else None
+
+
+def put(location: Location, file: Path) -> None:
+    """Move a finished file to its place, where it appears whole or not at all."""
+    filesystem, path = _resolve(location)
+    if not _is_local(filesystem):
+        filesystem.put_file(str(file), path)
+        file.unlink()
+        return
+    os.makedirs(posixpath.dirname(path), exist_ok=True)
+    if str(file) != path + PARTIAL:
+        shutil.move(file, path + PARTIAL)
+    with open(path + PARTIAL, "rb") as moved:
+        os.fsync(moved.fileno())
+    os.replace(path + PARTIAL, path)
+
+
+def open_bytes(link: Link, study_id: int, location: Location) -> IO[bytes]:
+    """Raises FileNotFoundError if it is gone, or out of this host's reach."""
+    if location.place == "redis":
+        try:
+            return io.BytesIO(link.call("blob", study=study_id, name=location.path).raw[0])
+        except Refused:
+            raise FileNotFoundError("it is no longer in Redis") from None
+    filesystem, path = _resolve(location)
+    opened: IO[bytes] = filesystem.open(path, "rb")
+    return opened
+
+
+def exists(location: Location) -> bool:
+    if location.place == "redis":
+        return True
+    with contextlib.suppress(FileNotFoundError):
+        filesystem, path = _resolve(location)
+        return bool(filesystem.exists(path))
+    return False
+
+
+def siblings(location: Location) -> list[Location]:
+    """All that lies in the same directory, itself included, in order of name."""
+    if location.place == "redis":
+        return []
+    try:
+        filesystem, path = _resolve(location)
+        names = sorted(map(posixpath.basename, filesystem.ls(posixpath.dirname(path), detail=False)))
+    except FileNotFoundError:
+        return []
+    parent = posixpath.dirname(location.path)
+    return [Location(location.place, f"{parent}/{name}", location.folder) for name in names]
+
+
+def delete(location: Location) -> bool:
+    """Whether it is gone. It is not, if it lies in a folder that this host does not see."""
+    if location.place == "redis":
+        return True
+    try:
+        filesystem, path = _resolve(location)
+    except FileNotFoundError:
+        return False
+    with contextlib.suppress(FileNotFoundError):
+        filesystem.rm_file(path)
+    if _is_local(filesystem):
+        with contextlib.suppress(OSError):  # it stays while anything is in it
+            os.rmdir(posixpath.dirname(path))
+    return True

@@ -1,0 +1,32 @@
+"""The studies in a Redis, as far as they can be known without reading their journals."""
+
+from tunequeue.policy.options import nearest
+from tunequeue.policy.records import Record
+from tunequeue.store.link import Link
+
+
+class StudyEntry(Record):
+    id: int
+    name: str
+    uid: str
+    signs: list[int]  # 1 for each value to minimise, -1 to maximise
+    trials: int
+    finished: int
+    complete: int
+
+
+def all_studies(link: Link) -> list[StudyEntry]:
+    return sorted(link.call("studies").read(list[StudyEntry]), key=lambda study: study.id)
+
+
+def by_id(link: Link, study_id: int) -> StudyEntry:
+    for study in link.call("studies", id=study_id).read(list[StudyEntry]):
+        return study
+    raise KeyError(f"There is no study with id {study_id}. It may have been deleted.")
+
+
+def by_name(link: Link, name: str) -> StudyEntry:
+    for study in link.call("studies", name=name).read(list[StudyEntry]):
+        return study
+    hint = nearest(name, (study.name for study in all_studies(link))) or " `tunequeue studies` lists them."
+    raise KeyError(f"There is no study named {name!r} in {link.name}.{hint}")

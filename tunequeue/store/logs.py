@@ -1,0 +1,78 @@
+"""Each trial's output, kept as its head and its tail, and the curves that it logs."""
+
+import contextlib
+import json
+import os
+from collections import defaultdict
+from typing import NamedTuple
+
+from tunequeue.policy.records import Attempt
+from tunequeue.store.link import Link, Refused
+
+HEAD_BYTES, TAIL_BYTES = 32 * 1024, 96 * 1024
+
+
+class Piece(NamedTuple):
+    """Output with its middle left out, and a name by which sending it twice does no harm."""
+
+    first: bytes
+    skipped: int
+    last: bytes
+    name: str
+
+    def __bytes__(self) -> bytes:
+        gap = f"\n[tunequeue: {self.skipped:,} bytes of output left out]\n" if self.skipped else ""
+        return self.first + gap.encode() + self.last
+
+
+class OutputBuffer:
+    """Holds no more than a log can keep, however much a trial prints."""
+
+    def __init__(self) -> None:
+        self._first, self._skipped, self._last = b"", 0, b""
+
+    def add(self, data: bytes) -> None:
+        room = HEAD_BYTES - len(self._first)
+        self._first += data[:room]
+        self._last += data[room:]
+        self._skipped += max(len(self._last) - TAIL_BYTES, 0)
+        self._last = self._last[-TAIL_BYTES:]
+
+    def take(self) -> Piece | None:
+        piece = Piece(self._first, self._skipped, self._last, os.urandom(6).hex())
+        self._first, self._skipped, self._last = b"", 0, b""
+        return piece if piece.first else None
+
+
+def append(link: Link, study_id: int, attempt: Attempt, piece: Piece) -> None:
+    with contextlib.suppress(Refused):
+        link.call(
+            "append_log",
+            [piece.first, piece.last],
+            study=study_id,
+            attempt=attempt.id,
+            number=attempt.number,
+            piece=piece.name,
+            skipped=piece.skipped,
+            head_bytes=HEAD_BYTES,
+            tail_bytes=TAIL_BYTES,
+        )
+
+
+def read(link: Link, study_id: int, number: int, offset: int = 0) -> tuple[bytes, int]:
+    """What is kept of the trial's output from `offset` on, and the offset of its end."""
+    reply = link.call("read_log", study=study_id, number=number, offset=offset)
+    (head, tail), size = reply.raw, reply.fields["size"]
+    tail_start = size - len(tail)
+    skipped = max(tail_start - max(offset, len(head)), 0)
+    return bytes(Piece(head[offset:], skipped, tail[max(offset - tail_start, 0) :], "")), size
+
+
+def curves(link: Link, study_id: int, number: int) -> dict[int, dict[str, float]]:
+    """What `tunequeue.log` recorded, by step."""
+    raw = link.call("curves", study=study_id, number=number).raw
+    steps: dict[int, dict[str, float]] = defaultdict(dict)
+    for field, value in zip(raw[::2], raw[1::2], strict=True):
+        step, _, metric = field.decode().partition(":")
+        steps[int(step)][metric] = json.loads(value)
+    return dict(steps)

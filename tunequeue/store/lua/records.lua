@@ -1,0 +1,131 @@
+-- Every key that tunequeue keeps, and how its records are read and written. The files of this folder are
+-- joined into one script, so each operation is atomic. ARGV is its name, its JSON arguments, then raw bytes.
+
+local FORMAT = 1
+
+local KEY = {
+  format = 'tunequeue:format',          -- the version of this layout
+  studies = 'tunequeue:studies',        -- hash: name -> id
+  last_study = 'tunequeue:last-study',  -- counter
+  clock = 'tunequeue:clock',            -- hash: real, pool
+  runs = 'tunequeue:runs',              -- hash: id -> Run, while it lives
+  attempts = 'tunequeue:attempts',      -- hash: id -> Attempt
+  workers = 'tunequeue:workers',        -- hash: id -> Worker
+  leases = 'tunequeue:leases',          -- sorted set: worker by the end of its lease
+  dispatcher = 'tunequeue:dispatcher',  -- hash: worker, round, expires
+  drained = 'tunequeue:drained',        -- set of NAME and NAME:GPU
+}
+
+local STUDY_PARTS = {
+  'about',        -- hash: name, directions, uid, keep, and the counts trials, finished, complete
+  'journal',      -- list of Optuna journal entries
+  'open',         -- hash: number -> owner and history, for each unfinished trial
+  'waiting',      -- sorted set of the numbers of WAITING trials
+  'replaced',     -- set of the numbers of failed trials that were queued again
+  'sampler',      -- hash: origin, version, state, code_id, code, holder, expires
+  'sampler:free', -- list that wakes whoever waits for the sampler
+  'pruner',
+  'pruner:free',
+  'checkpoints',  -- hash: number -> Checkpoint
+  'blobs',        -- hash: name -> bytes
+  'litter',       -- set of the Locations of ended runs' packages, until they are deleted
+  'runs',         -- hash: id -> Run, once it has ended
+}
+local TRIAL_PARTS = {
+  'log',          -- hash: head, tail, size, writer, piece
+  'curves',       -- hash: "step:metric" -> value
+}
+local RUN_PARTS = {
+  'finished',     -- list of trial numbers, in the order they finished
+  'failures',     -- set of the places, in the run's order of trials, of those that failed
+  'error',        -- the Ending of the latest failure
+}
+
+local function study_key(study, part) return 'tunequeue:study:' .. study .. ':' .. part end
+local function trial_key(study, number, part) return study_key(study, 'trial:' .. number .. ':' .. part) end
+local function run_key(study, run, part) return study_key(study, 'run:' .. run .. ':' .. part) end
+local function assigned_key(worker) return 'tunequeue:worker:' .. worker .. ':attempts' end
+
+local ops = {}
+local call = redis.call
+
+local function refused(why) return {refused = why} end
+
+-- Channels are `dispatcher`, `workers`, `worker:ID` and `run:ID`. A message says only "look again".
+local to_wake = {}
+local function wake(channel) to_wake[channel] = true end
+
+-- A record that `edit` returns is written back when the operation ends.
+local edited = {}
+
+local function peek(key, field)
+  local known = edited[key] and edited[key][tostring(field)]
+  if known ~= nil then return known or nil end
+  local json = call('HGET', key, field)
+  return json and cjson.decode(json) or nil
+end
+
+local function put(key, field, record)
+  edited[key] = edited[key] or {}
+  edited[key][tostring(field)] = record
+  return record
+end
+
+local function edit(key, field)
+  local record = peek(key, field)
+  return record and put(key, field, record)
+end
+
+local function drop(key, field) put(key, field, false) end
+
+local function where(key, field, value)
+  local found = {}
+  for _, id in ipairs(call('HKEYS', key)) do
+    local record = peek(key, id)
+    if record and record[field] == value then found[#found + 1] = put(key, id, record) end
+  end
+  return found
+end
+
+local function write_back()
+  for key, records in pairs(edited) do
+    for field, record in pairs(records) do
+      if record then call('HSET', key, field, cjson.encode(record)) else call('HDEL', key, field) end
+    end
+  end
+  for channel in pairs(to_wake) do call('PUBLISH', 'tunequeue:wake:' .. channel, '') end
+end
+
+local function json_list(items) return '[' .. table.concat(items, ',') .. ']' end
+
+local function json_texts(texts)
+  local items = {}
+  for i, text in ipairs(texts) do items[i] = cjson.encode(text) end
+  return json_list(items)
+end
+
+local function about(study, field) return call('HGET', study_key(study, 'about'), field) end
+local function tally(study, field) return tonumber(about(study, field) or 0) end
+
+local function real_time()
+  local time = call('TIME')
+  return tonumber(time[1]) + tonumber(time[2]) / 1e6
+end
+
+local function now() return tonumber(call('HGET', KEY.clock, 'pool') or 0) end
+
+-- Leases run on the pool's clock, which heartbeats wind. It stands still through a silence, so an outage
+-- of Redis, however long, makes nobody lost.
+local LONGEST_SILENCE = 1.5
+
+local function tick()
+  local real = real_time()
+  local passed = real - tonumber(call('HGET', KEY.clock, 'real') or real)
+  if passed < 0 or passed > LONGEST_SILENCE then passed = 0 end
+  local pool = now() + passed
+  call('HSET', KEY.clock, 'real', string.format('%.6f', real), 'pool', string.format('%.6f', pool))
+  return pool
+end
+
+-- A full Redis refuses a script only at its first write, and never a deletion.
+local function even_when_full() call('DEL', 'tunequeue:nothing') end

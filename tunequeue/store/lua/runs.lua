@@ -1,0 +1,106 @@
+-- Starting, watching and steering runs.
+
+local CALLER_LEASE = 20
+
+local function find_run(args)
+  return peek(KEY.runs, args.run) or peek(study_key(args.study, 'runs'), args.run)
+end
+
+-- The run and its package arrive together, so that there is never half a run.
+function ops.submit(args, raw)
+  local run = args.run
+  if about(run.study, 'name') ~= run.study_name then return refused('no_study') end
+  if find_run({run = run.id, study = run.study}) then return {} end
+  local time = tick()
+  if #raw > 0 then call('HSET', study_key(run.study, 'blobs'), run.package.path, table.concat(raw)) end
+  call('HSET', study_key(run.study, 'about'), 'keep', run.keep_checkpoints or 3)
+  run.attempts, run.finished, run.failed, run.places, run.waiting = 0, 0, 0, 0, {}
+  run.served, run.caller_until = time, time + CALLER_LEASE
+  run.deadline = run.timeout and real_time() + run.timeout
+  put(KEY.runs, run.id, run)
+  if has_enough(run) then end_run(run) end
+  changed(run)
+  wake('workers')
+  return {}
+end
+
+function ops.watch(args)
+  local run = find_run(args)
+  if not run then return refused(about(args.study, 'name') and 'no_run' or 'no_study') end
+  local finished = call('LRANGE', run_key(args.study, args.run, 'finished'), args.seen, -1)
+  return '{"run":' .. run_json(run) .. ',"finished":' .. json_list(finished) .. '}'
+end
+
+function ops.run_error(args)
+  return {}, {call('GET', run_key(args.study, args.run, 'error')) or ''}
+end
+
+function ops.caller_beat(args)
+  even_when_full()
+  local time = tick()
+  local run = edit(KEY.runs, args.run)
+  if run then run.caller_until = time + CALLER_LEASE end
+  return {}
+end
+
+local steer = {}
+
+function steer.acknowledge(run, args) run.acknowledged = args.count end
+
+function steer.unshared(run) run.unshared = true end
+
+function steer.note(run, args)
+  run.notes = run.notes or {}
+  run.notes[args.topic] = run.notes[args.topic] or args.text
+end
+
+function steer.pause(run) run.paused = 'user' end
+
+function steer.resume(run)
+  run.paused = nil
+  call('DEL', run_key(run.study, run.id, 'failures'))
+end
+
+function steer.close(run, args) run.closed = run.closed or args.why end
+
+function steer.stop(run)
+  run.closed, run.paused = 'stopped', nil
+  local numbers = {}
+  for number in pairs(run.waiting) do numbers[#numbers + 1] = tonumber(number) end
+  for _, number in ipairs(numbers) do stop_trial(run.study, number) end
+  for _, attempt in ipairs(where(KEY.attempts, 'run', run.id)) do
+    attempt.stopped = true
+    wake('worker:' .. attempt.worker)
+  end
+end
+
+-- Trials that save checkpoints get `grace` seconds to reach the next one.
+function steer.interrupt(run, args)
+  if args.if_lapsed and run.caller_until > now() then return end
+  if run.closed ~= 'stopped' and run.closed ~= 'failed' then run.closed = 'interrupted' end
+  run.paused = nil
+  for _, attempt in ipairs(where(KEY.attempts, 'run', run.id)) do
+    attempt.kill_at = math.min(attempt.kill_at or math.huge, now() + (attempt.saves and args.grace or 0))
+    wake('worker:' .. attempt.worker)
+  end
+end
+
+function ops.steer(args)
+  even_when_full()
+  local run = edit(KEY.runs, args.run)
+  if not run then return {} end
+  steer[args.action](run, args)
+  changed(run)
+  settle(run.study)
+  return {}
+end
+
+function ops.stop_trial(args)
+  even_when_full()
+  if not peek(study_key(args.study, 'open'), args.number) then
+    return refused(args.number < tally(args.study, 'trials') and 'finished' or 'no_trial')
+  end
+  stop_trial(args.study, args.number)
+  settle(args.study)
+  return {}
+end

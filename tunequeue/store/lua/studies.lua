@@ -1,0 +1,121 @@
+-- Studies and their journals.
+
+local PAGE = 10000
+
+function ops.ping() return {} end
+
+-- Fails, as a trial's write would, when Redis or its disk is full.
+function ops.try_writing()
+  call('SET', KEY.format, FORMAT)
+  return {}
+end
+
+function ops.create_study(args, raw)
+  local existing = call('HGET', KEY.studies, args.name)
+  if existing then  -- the same uid means that this call is being repeated
+    if about(existing, 'uid') == args.uid then return {id = tonumber(existing)} end
+    return refused('exists')
+  end
+  call('SET', KEY.format, FORMAT)
+  local id = call('INCR', KEY.last_study)
+  call('HSET', KEY.studies, args.name, id)
+  call('HSET', study_key(id, 'about'), 'name', args.name, 'uid', args.uid, 'signs', json_list(args.signs))
+  call('RPUSH', study_key(id, 'journal'), raw[1])
+  return {id = id}
+end
+
+local function study_json(id)
+  return '{"id":' .. id .. ',"name":' .. cjson.encode(about(id, 'name')) .. ',"uid":"' .. about(id, 'uid')
+    .. '","signs":' .. about(id, 'signs') .. ',"trials":' .. tally(id, 'trials')
+    .. ',"finished":' .. tally(id, 'finished') .. ',"complete":' .. tally(id, 'complete') .. '}'
+end
+
+function ops.studies(args)
+  local ids = call('HVALS', KEY.studies)
+  if args.name then ids = {call('HGET', KEY.studies, args.name) or nil} end
+  if args.id then ids = {about(args.id, 'name') and args.id or nil} end
+  for i, id in ipairs(ids) do ids[i] = study_json(id) end
+  return json_list(ids)
+end
+
+function ops.delete_study(args)
+  local study, name = args.study, about(args.study, 'name')
+  if not name then return refused('no_study') end
+  if #where(KEY.runs, 'study', study) > 0 then return refused('running') end
+  call('HDEL', KEY.studies, name)
+  for number = 0, tally(study, 'trials') - 1 do
+    for _, part in ipairs(TRIAL_PARTS) do call('UNLINK', trial_key(study, number, part)) end
+  end
+  for _, run in ipairs(call('HKEYS', study_key(study, 'runs'))) do
+    for _, part in ipairs(RUN_PARTS) do call('UNLINK', run_key(study, run, part)) end
+  end
+  for _, part in ipairs(STUDY_PARTS) do call('DEL', study_key(study, part)) end
+  return {}
+end
+
+local function add_trial(study, note, entry)
+  if note.replaces then call('SADD', study_key(study, 'replaced'), note.replaces) end
+  call('RPUSH', study_key(study, 'journal'), entry)
+  local number = call('HINCRBY', study_key(study, 'about'), 'trials', 1) - 1
+  put(study_key(study, 'open'), number, {})
+  if note.state == 'WAITING' then
+    call('ZADD', study_key(study, 'waiting'), number, number)
+  elseif note.state ~= 'RUNNING' then
+    close_trial(study, number, note.state)
+  end
+  settle(study)
+  wake('dispatcher')
+end
+
+local function change_state(study, note, entry, trial)
+  local waiting = study_key(study, 'waiting')
+  if note.state == 'RUNNING' then
+    if call('ZREM', waiting, note.number) == 0 then return 'taken' end
+  elseif note.state == 'WAITING' then
+    if trial.run then return 'taken' end
+    call('ZADD', waiting, note.number, note.number)
+  else
+    if trial.run then  -- a run's trial, ended from outside: in the dashboard, say
+      write_attr(study, note.number, 'outcome', note.state == 'COMPLETE' and 'complete' or 'stopped')
+    end
+    close_trial(study, note.number, note.state)
+  end
+  call('RPUSH', study_key(study, 'journal'), entry)
+  settle(study)
+end
+
+-- `note` says what `entry` does, so that it need not be parsed here. Returns why not, if it is refused.
+local function append(study, note, entry)
+  if note.state and not note.number then return add_trial(study, note, entry) end
+  local trial = note.number and peek(study_key(study, 'open'), note.number)
+  if note.number and not trial then return note.number < tally(study, 'trials') and 'finished' or 'no_trial' end
+  if note.state then return change_state(study, note, entry, trial) end
+  if note.curve then
+    call('HSET', trial_key(study, note.number, 'curves'), note.curve, entry)
+  else
+    call('RPUSH', study_key(study, 'journal'), entry)
+  end
+end
+
+-- Appends the entries that are not there yet, and returns all that the caller has not read.
+function ops.journal(args, entries)
+  local study, journal = args.study, study_key(args.study, 'journal')
+  if not about(study, 'name') then return refused('no_study') end
+  if not journal_reaches(study, args.read, args.digest) then return refused('rewound') end
+  local reply = {}
+  if #entries > 0 then
+    if args.attempt and not owner(args.attempt, args.number) then return refused('fenced') end
+    local present = {}
+    for _, entry in ipairs(call('LRANGE', journal, args.read, -1)) do present[entry] = true end
+    for i, entry in ipairs(entries) do
+      if not present[entry] then reply.rejected = append(study, args.notes[i], entry) end
+      if reply.rejected then break end
+    end
+  end
+  reply.length = call('LLEN', journal)
+  return reply, call('LRANGE', journal, args.read, args.read + PAGE - 1)
+end
+
+function ops.curves(args)
+  return {}, call('HGETALL', trial_key(args.study, args.number, 'curves'))
+end

@@ -1,0 +1,75 @@
+"""Every private name of Optuna that tunequeue leans on. A test fails when one of them moves."""
+
+import copy
+from typing import Any
+
+import optuna
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, PartialFixedSampler
+from optuna.samplers._brute_force import _TreeNode
+from optuna.study._frozen import FrozenStudy
+from optuna.trial import FrozenTrial
+
+__all__ = ["FrozenStudy"]
+
+
+def adopt(study: optuna.Study, name: str, storage: optuna.storages.BaseStorage, study_id: int) -> None:
+    """Set up a study as its constructor would, but for the sampler and the pruner."""
+    study.__setstate__({"study_name": name, "_storage": storage, "_study_id": study_id, "_stop_flag": False})
+    study._directions = storage.get_study_directions(study_id)
+
+
+def forget_cached_trials(study: optuna.Study) -> None:
+    study._thread_local.cached_all_trials = None
+
+
+def trial_id(trial: optuna.Trial | FrozenTrial) -> int:
+    return trial._trial_id
+
+
+def hide_reports_after(trial: optuna.Trial, step: int) -> None:
+    """Make the trial's own view, which its pruner gets, end at `step`, so that later steps can be reported."""
+    view = trial._cached_frozen_trial = copy.deepcopy(trial._cached_frozen_trial)
+    view.intermediate_values = {at: value for at, value in view.intermediate_values.items() if at <= step}
+
+
+def has_param(trial: optuna.Trial, name: str) -> bool:
+    return name in trial._cached_frozen_trial.params
+
+
+def last_step(trial: optuna.Trial) -> int:
+    return max(trial._cached_frozen_trial.intermediate_values, default=-1)
+
+
+def unwrap_sampler(sampler: BaseSampler) -> BaseSampler:
+    return unwrap_sampler(sampler._base_sampler) if isinstance(sampler, PartialFixedSampler) else sampler
+
+
+def pruner_may_change(pruner: Any) -> bool:
+    """Of Optuna's own pruners only Hyperband keeps state, and only until it has laid out its brackets."""
+    if type(pruner) is optuna.pruners.HyperbandPruner:
+        return not pruner._pruners
+    if type(pruner) is optuna.pruners.PatientPruner:
+        return pruner._wrapped_pruner is not None and pruner_may_change(pruner._wrapped_pruner)
+    return not type(pruner).__module__.startswith("optuna.")
+
+
+def grid_size(sampler: GridSampler) -> int:
+    return len(sampler._all_grids)
+
+
+def grid_cell(sampler: GridSampler, trial: FrozenTrial) -> int | None:
+    attrs = trial.system_attrs
+    return attrs["grid_id"] if "grid_id" in attrs and sampler._same_search_space(attrs["search_space"]) else None
+
+
+def unexplored_branches(trials: list[FrozenTrial]) -> int:
+    """How many new trials a brute-force search has room for at least, once the running ones have chosen."""
+    tree = _TreeNode()
+    BruteForceSampler._populate_tree(tree, trials, {})
+    paths = [list(trial.params.items()) for trial in trials]
+    undecided = sum(
+        any(len(other) > len(path) and other[: len(path)] == path for other in paths)
+        for trial, path in zip(trials, paths, strict=True)
+        if not trial.state.is_finished()
+    )
+    return tree.count_unexpanded(exclude_running=True) - undecided

@@ -1,0 +1,140 @@
+"""All use of RQ: a queue for each GPU and one for each worker's CPU slots.
+
+RQ only delivers. The attempt record decides, so a job that is lost, doubled or cleaned up changes no trial.
+"""
+
+import os
+from collections.abc import Iterable
+
+from rq import Queue
+from rq.defaults import DEFAULT_WORKER_TTL
+from rq.executions import Execution
+from rq.job import Job
+from rq.serializers import JSONSerializer
+from rq.worker import BaseWorker, WorkerStatus
+
+from tunequeue.policy.records import Attempt, Worker
+from tunequeue.store.link import Link, open_client
+from tunequeue.text import slug
+
+_A_YEAR = 365 * 24 * 3600  # leases are the worker's business, so RQ should never think a job abandoned
+
+
+def _names(worker: Worker) -> dict[str | None, str]:
+    names: dict[str | None, str] = {card.uuid: f"gpu{slug(card.label)}" for card in worker.cards}
+    return {key: f"tunequeue-{worker.id}-{name}" for key, name in (names | {None: "cpu"}).items()}
+
+
+def _seat(attempt: Attempt) -> str | None:
+    return attempt.cards[0] if attempt.cards else None
+
+
+def _queue(link: Link, name: str) -> Queue:
+    return Queue(name, connection=link.client, serializer=JSONSerializer)
+
+
+def enqueue(link: Link, attempts: Iterable[Attempt], workers: Iterable[Worker]) -> None:
+    by_id = {worker.id: worker for worker in workers}
+
+    def send() -> None:
+        with link.client.pipeline() as pipeline:
+            for attempt in attempts:
+                queue = _queue(link, _names(by_id[attempt.worker])[_seat(attempt)])
+                job = Queue.prepare_data("tunequeue.attempt", [attempt.id], job_id=attempt.id, timeout=-1)
+                queue.enqueue_many([job], pipeline=pipeline)
+                link.wake(f"worker:{attempt.worker}", pipeline)
+            pipeline.execute()
+
+    link.guard(send)
+
+
+def delete_queues(link: Link, worker: Worker) -> None:
+    def delete(name: str) -> None:
+        queue = _queue(link, name)
+        registries = [queue.started_job_registry, queue.failed_job_registry]
+        ids = [
+            *queue.intermediate_queue.get_job_ids(),
+            *(id for r in registries for id in r.get_job_ids(cleanup=False)),
+        ]
+        for job in Job.fetch_many(ids, link.client, JSONSerializer):
+            if job:
+                job.delete()
+        queue.delete()
+        slot = BaseWorker.redis_worker_namespace_prefix + name
+        link.client.srem(BaseWorker.redis_workers_keys, slot)
+        keys = [queue.intermediate_queue_key, slot, f"{slot}:executions", f"rq:workers:{name}"]
+        link.client.delete(*keys, *(registry.key for registry in registries))
+
+    for name in _names(worker).values():
+        link.guard(lambda name=name: delete(name))  # type: ignore[misc]
+
+
+class Slots:
+    """A worker's end of its queues. Each has an RQ worker, driven from outside, so that `rq info` is right."""
+
+    def __init__(self, link: Link, worker: Worker) -> None:
+        self._link = link
+        client = open_client(link.url)  # of its own, because RQ rewrites a client's socket timeout
+        self._slots = {
+            seat: BaseWorker([_queue(link, name)], name, connection=client, prepare_for_work=False)
+            for seat, name in _names(worker).items()
+        }
+        for slot in self._slots.values():
+            slot.connection, slot.hostname, slot.pid = link.client, worker.host, os.getpid()
+        self._taken: dict[str, tuple[BaseWorker, Execution]] = {}
+
+    def announce(self) -> None:
+        """Register with RQ, or stay registered. To be called more often than RQ forgets a worker."""
+
+        def send() -> None:
+            for slot in self._slots.values():
+                if not slot.connection.hexists(slot.key, "birth"):
+                    slot.connection.delete(slot.key)
+                    slot.register_birth()  # type: ignore[no-untyped-call]
+                slot.connection.sadd(Queue.redis_queues_keys, *slot.queue_keys())
+                slot.set_state(WorkerStatus.BUSY if slot.executions else WorkerStatus.IDLE)
+                slot.heartbeat(DEFAULT_WORKER_TTL)
+
+        self._link.guard(send)
+
+    def has_arrived(self, attempt: Attempt) -> bool:
+        """Take jobs from the attempt's queue until its own has come."""
+        return self._link.guard(lambda: self._take_until(self._slots[_seat(attempt)], attempt.id))
+
+    def _take_until(self, slot: BaseWorker, job_id: str) -> bool:
+        queue = slot.queues[0]
+        while job_id not in self._taken:
+            found = Queue.dequeue_any([queue], None, connection=queue.connection, serializer=JSONSerializer)
+            if found is None:
+                return False
+            job = found[0]
+            with queue.connection.pipeline() as pipeline:
+                pipeline.lrem(queue.intermediate_queue_key, 0, job.id)
+                if job.id not in self._taken:
+                    execution = Execution.create(job, _A_YEAR, pipeline, slot.name)
+                    job.prepare_for_execution(slot.name, pipeline)
+                    slot.set_state(WorkerStatus.BUSY, pipeline)
+                    slot.executions[execution.id] = execution
+                    self._taken[job.id] = slot, execution
+                pipeline.execute()
+        return True
+
+    def taken(self) -> set[str]:
+        return set(self._taken)
+
+    def clear(self, job_ids: Iterable[str]) -> None:
+        """Delete the jobs of attempts that have ended."""
+
+        def send() -> None:
+            with self._link.client.pipeline() as pipeline:
+                for job_id in job_ids:
+                    slot, execution = self._taken[job_id]
+                    slot.cleanup_execution(execution.job, pipeline, execution)
+                    slot.set_state(WorkerStatus.BUSY if slot.executions else WorkerStatus.IDLE, pipeline)
+                    slot.increment_successful_job_count(pipeline)
+                    pipeline.delete(execution.job.key)
+                pipeline.execute()
+
+        self._link.guard(send)
+        for job_id in job_ids:
+            del self._taken[job_id]
