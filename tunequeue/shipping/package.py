@@ -1,0 +1,76 @@
+"""A run's package: one file with its pickles, their large buffers, and then its manifest."""
+
+import importlib
+import mmap
+import pickle
+import struct
+import sys
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from tunequeue.shipping.settings import Settings
+
+_TRAILER = struct.Struct("<Q")
+_ALIGNMENT = 64
+
+Span = tuple[int, int]
+
+
+class Manifest(msgspec.Struct):
+    pickles: dict[str, list[Span]]  # for each, the pickle and then its buffers
+    files: dict[str, bytes]
+    roots: list[str]
+    directory: str
+    script: str | None
+    package: str | None  # of a script that was run with -m
+    argv: list[str]
+    texts: dict[str, str]  # the script's or the cells' source, for tracebacks
+    libraries: list[str]
+    project_files: list[str]
+    required: list[str]
+    installed: list[str]
+    device_choice: str
+    settings: Settings
+
+
+def write_span(file: IO[bytes], data: bytes | memoryview) -> Span:
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    start = file.tell()
+    file.write(data)
+    return start, file.tell()
+
+
+def write_manifest(file: IO[bytes], manifest: Manifest) -> None:
+    start, _ = write_span(file, msgspec.msgpack.encode(manifest))
+    file.write(_TRAILER.pack(start))
+    file.flush()
+
+
+_namespace: dict[str, Any] = {}
+
+
+def script_globals() -> dict[str, Any]:
+    """Pickled in place of the script's globals, so that its functions share those of the trial's `__main__`."""
+    return _namespace
+
+
+class Package:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:  # a private mapping: trials share the pages until one writes to them
+            self._view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        (start,) = _TRAILER.unpack(self._view[-_TRAILER.size :])
+        self.manifest = msgspec.msgpack.decode(self._view[start : -_TRAILER.size], type=Manifest)
+
+    def load(self, name: str, namespace: dict[str, Any] | None = None) -> Any:
+        """Unpickle one part, and bind the script's classes and functions where pickle will look for them."""
+        global _namespace
+        _namespace = vars(sys.modules["__main__"]) if namespace is None else namespace
+        stream, *buffers = (self._view[start:end] for start, end in self.manifest.pickles[name])
+        obj, names, module_settings = pickle.loads(stream, buffers=buffers)
+        _namespace.update(names)
+        for module, attribute, value in module_settings:
+            setattr(importlib.import_module(module), attribute, value)
+        return obj

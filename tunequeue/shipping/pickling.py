@@ -1,0 +1,125 @@
+"""Pickling what a script hands over, and naming the part of it that cannot travel."""
+
+import functools
+import importlib
+import io
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import cloudpickle
+
+from tunequeue.errors import ShippingError
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_BULKY_TENSOR = 2**16
+_DEEPEST_SEARCH, _WIDEST_SEARCH = 8, 1000
+
+
+def is_script_code(obj: object) -> bool:
+    """Whether this is a function or class that no worker could import by its name."""
+    if not isinstance(obj, type | types.FunctionType):
+        return False
+    return obj.__module__ == "__main__" or "<" in obj.__qualname__
+
+
+def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from code_objects(constant)
+
+
+def globals_named(function: types.FunctionType) -> list[str]:
+    names = (name for code in code_objects(function.__code__) for name in code.co_names)
+    return [name for name in dict.fromkeys(names) if name in function.__globals__]
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, taught about what scripts that train models hold in their globals."""
+
+    def __init__(self, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self._torch = sys.modules.get("torch")
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind in _LOCKS:
+            return _LOCKS[kind], ()
+        if issubclass(kind, types.ModuleType) and sys.modules.get(name := obj.__name__) is obj:
+            return importlib.import_module, (name,)  # torch.backends.cudnn is of a subclass
+        if self._torch and issubclass(kind, self._torch.Tensor):
+            return self.reduce_tensor(obj)
+        in_memory = obj is sys.stdout or obj is sys.stderr or issubclass(kind, io.StringIO | io.BytesIO)
+        if issubclass(kind, io.IOBase) and not in_memory:
+            raise TypeError("it is, or holds, an open file")
+        if issubclass(kind, threading.Thread):
+            raise TypeError("it is, or holds, a thread")
+        return super().reducer_override(obj)
+
+    def reduce_tensor(self, tensor: Any) -> Any:
+        if tensor.device.type not in ("cpu", "meta"):
+            raise TypeError(f"it is, or holds, a tensor on {tensor.device}; keep it on the CPU until the trial")
+        if self._torch and type(tensor) is self._torch.Tensor and tensor.numel() >= _BULKY_TENSOR:
+            try:  # as an array it is mapped into each trial, and not copied
+                return self._torch.from_numpy, (tensor.numpy(),)
+            except (TypeError, RuntimeError):
+                pass
+        return NotImplemented
+
+
+class _Discard(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return memoryview(data).nbytes
+
+
+def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(obj, types.FunctionType):
+        for name in globals_named(obj):
+            yield f"the global {name!r}", obj.__globals__[name]
+        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+            if cell != types.CellType():
+                yield f"the variable {name!r}", cell.cell_contents
+        yield from ((f"a default argument of {obj.__name__}", value) for value in obj.__defaults__ or ())
+    elif isinstance(obj, functools.partial):
+        yield "", obj.func
+        yield from ((f"argument {place + 1} of the partial", value) for place, value in enumerate(obj.args))
+        yield from ((f"the argument {name!r}", value) for name, value in obj.keywords.items())
+    elif isinstance(obj, types.MethodType):
+        yield "", obj.__self__
+    elif isinstance(obj, list | tuple):
+        yield from (("", item) for item in obj[:_WIDEST_SEARCH])
+    elif is_script_code(obj) or is_script_code(type(obj)):
+        yield from ((f"its attribute {name!r}", value) for name, value in getattr(obj, "__dict__", {}).items())
+        yield "", type(obj)
+
+
+def refusal(what: str, obj: object, error: Exception, pickler: Callable[[IO[bytes]], Pickler]) -> ShippingError:
+    """The error for something that did not pickle, naming the part that is to blame."""
+
+    def fails(part: object) -> bool:
+        try:
+            pickler(_Discard()).dump(part)  # type: ignore[arg-type]
+        except Exception:
+            return True
+        return False
+
+    def search(holder: object, seen: tuple[int, ...]) -> tuple[list[str], object] | None:
+        suspects = [(name, part) for name, part in _parts(holder) if not isinstance(part, types.GetSetDescriptorType)]
+        suspects = [(name, part) for name, part in suspects if fails(part)]
+        if not suspects or len(seen) > _DEEPEST_SEARCH:
+            return [], holder
+        for name, part in suspects:
+            if id(part) not in seen and (found := search(part, (*seen, id(part)))):
+                return [name, *found[0]], found[1]
+        return None  # only by way of something that is being searched already
+
+    path, culprit = search(obj, (id(obj),)) or ([], obj)
+    named = ", through ".join(reversed([name for name in path if name])) or what
+    return ShippingError(
+        f"{what.capitalize()} cannot be sent to the workers, because of {named} "
+        f"(a {type(culprit).__name__}): {error}. Create it inside the objective, or in a function given as "
+        "setup=, whose result trials get as tunequeue.current().data."
+    )

@@ -1,0 +1,115 @@
+"""What a script has set for its whole process, read there and set again in each trial."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+_PREFIXES = (
+    *("KERAS_", "PYTORCH_", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TF_", "XLA_", "JAX_", "CUBLAS_"),
+    *("CUDNN_", "TOKENIZERS_", "TRANSFORMERS_", "HF_", "CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_", "PYTHONHASHSEED"),
+)
+_SECRET = {"TOKEN", "KEY", "SECRET", "PASSWORD", "AUTH", "CREDENTIALS", "ENDPOINT", "URL"}
+_OF_THIS_HOST = {"HOME", "CACHE", "DIR", "PATH", "CONFIG"}
+
+# The older switches come before fp32_precision, since torch refuses to read them once that has been set.
+_TORCH_FLAGS = (
+    *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"),
+    *("cuda.matmul.allow_fp16_reduced_precision_reduction", "cuda.matmul.allow_bf16_reduced_precision_reduction"),
+    *("mkldnn.enabled", "fp32_precision", "cuda.matmul.fp32_precision", "cudnn.fp32_precision"),
+    *("cudnn.conv.fp32_precision", "cudnn.rnn.fp32_precision"),
+)
+_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+class Settings(msgspec.Struct):
+    libraries: dict[str, dict[str, Any]]
+    log_levels: dict[str, int]
+    log_format: str | None
+    logging_disabled: int
+
+
+def library_variables() -> dict[str, str]:
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_PREFIXES) and not (_SECRET | _OF_THIS_HOST).intersection(name.split("_"))
+    }
+    if keras := sys.modules.get("keras"):  # it may have come from a file in the user's home
+        variables["KERAS_BACKEND"] = keras.backend.backend()
+    return variables
+
+
+def _attribute(root: Any, dotted: str) -> _Setting:
+    *path, last = dotted.split(".")
+    return (
+        lambda: getattr(functools.reduce(getattr, path, root), last),
+        lambda value: setattr(functools.reduce(getattr, path, root), last, value),
+    )
+
+
+def _torch(torch: Any) -> dict[str, _Setting]:
+    return {
+        "dtype": (
+            lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+            lambda name: torch.set_default_dtype(getattr(torch, name)),
+        ),
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        **{flag: _attribute(torch.backends, flag) for flag in _TORCH_FLAGS},
+        "device": (lambda: torch.get_default_device().type, torch.set_default_device),
+    }
+
+
+def _keras(keras: Any) -> dict[str, _Setting]:
+    config = keras.config
+    return {
+        "floatx": (config.floatx, config.set_floatx),
+        "policy": (lambda: config.dtype_policy().name, config.set_dtype_policy),
+        "image_data_format": (config.image_data_format, config.set_image_data_format),
+    }
+
+
+_LIBRARIES = {"torch": _torch, "keras": _keras}
+
+
+def _read(library: str) -> dict[str, Any]:
+    values = {}
+    with contextlib.suppress(AttributeError):  # a version that lacks the setting
+        for name, (get, _) in _LIBRARIES[library](sys.modules[library]).items():
+            with contextlib.suppress(AttributeError, RuntimeError):
+                values[name] = get()
+    return values
+
+
+def capture() -> Settings:
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    formats = [handler.formatter._fmt for handler in logging.root.handlers if handler.formatter]
+    return Settings(
+        {library: _read(library) for library in _LIBRARIES if library in sys.modules},
+        {name: log.level for name, log in loggers.items() if isinstance(log, logging.Logger) and log.level},
+        next((form for form in formats if form and "%(message)" in form), None),
+        logging.root.manager.disable,
+    )
+
+
+def apply(settings: Settings) -> None:
+    """Only what differs is set, as some of the setters are slow."""
+    for library, wanted in settings.libraries.items():
+        if library in sys.modules:
+            now, table = _read(library), _LIBRARIES[library](sys.modules[library])
+            for name, value in wanted.items():
+                if now.get(name, value) != value:
+                    table[name][1](value)
+    if settings.log_format:
+        logging.basicConfig(format=settings.log_format)
+    for name, level in settings.log_levels.items():
+        if (logger := logging.getLogger(name)).level != level:
+            logger.setLevel(level)
+    logging.disable(settings.logging_disabled)

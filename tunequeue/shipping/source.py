@@ -1,0 +1,129 @@
+"""Finding the project's own source files, as apart from libraries and data."""
+
+import functools
+import glob
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tunequeue.errors import ShippingError
+
+MOST_BYTES, MOST_FILES = 50 * 10**6, 10_000
+_MOST_ENTRIES = 200_000
+_DATA_FOLDER_ENTRIES = 500  # a folder with this many entries and no source among them holds data
+_SOURCE_SUFFIXES = (".py", ".so")
+_NOT_SOURCE = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
+_MARKS_OF_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+_TUNEQUEUE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@functools.cache
+def _library_roots() -> tuple[str, ...]:
+    roots = [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__)]
+    roots += [path for path in sys.path[1:] if path and glob.glob(f"{glob.escape(path)}/*.dist-info")]
+    return (_TUNEQUEUE, *(os.path.join(root, "") for root in roots if root != os.getcwd()))
+
+
+def is_library(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_library_roots())
+
+
+def file_of(module: object) -> str | None:
+    file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake lazy modules
+    return file if isinstance(file, str) and os.path.isabs(file) else None
+
+
+def home() -> str:
+    """The folder that the script's own imports come from."""
+    main = sys.modules["__main__"]
+    script = file_of(main)
+    by_path = script and script.endswith(".py") and not getattr(main, "__spec__", None) and not is_library(script)
+    return os.path.dirname(os.path.realpath(script)) if script and by_path else os.getcwd()
+
+
+def project_roots(imported: Iterable[str] = ()) -> dict[str, set[str] | None]:
+    """The import roots outside the libraries, each with the top-level names in use (None: all of them)."""
+    search = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    search = [entry for entry in search if os.path.isdir(entry) and not is_library(entry + os.sep)]
+    roots: dict[str, set[str]] = {root: set() for root in search}
+    for name, module in list(sys.modules.items()):
+        file = file_of(module)
+        if file and name not in ("__main__", "__mp_main__") and not is_library(file) and os.path.exists(file):
+            depth = name.count(".") + file.endswith("__init__.py")
+            parents, top = Path(file).parents, name.partition(".")[0]
+            if depth < len(parents):  # an editable install is found without being on sys.path
+                roots.setdefault(str(parents[depth]), set()).add(top)
+    tops = {name.partition(".")[0] for name in imported} - {"tunequeue"}
+    for root in search:
+        roots[root].update(t for t in tops if os.path.isdir(f"{root}/{t}") or os.path.isfile(f"{root}/{t}.py"))
+    whole = home() if home() in search else None
+    return {root: None if root == whole else names for root, names in roots.items() if names or root == whole}
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self._bytes = self._entries = 0
+
+    def add(self, path: str) -> None:
+        if path not in self.files:
+            self._bytes += os.path.getsize(path)
+            if self._bytes > MOST_BYTES or len(self.files) >= MOST_FILES:
+                raise _too_large(path, f"{MOST_BYTES // 10**6} MB or {MOST_FILES:,} files")
+            self.files[path] = Path(path).read_bytes()
+
+    def walk(self, folder: str, names: set[str] | None = None, above: tuple[str, ...] = ()) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real in above or os.path.join(real, "") == _TUNEQUEUE or not os.access(folder, os.R_OK | os.X_OK):
+            return
+        sources: list[str] = []
+        folders: list[str] = []
+        is_package = not above or os.path.exists(f"{folder}/__init__.py")
+        with os.scandir(folder) as listing:
+            for seen, entry in enumerate(listing):
+                self._entries += 1
+                if self._entries > _MOST_ENTRIES:
+                    raise _too_large(folder, f"{_MOST_ENTRIES:,} folder entries to look through")
+                is_data = seen >= _DATA_FOLDER_ENTRIES and not sources and not is_package
+                if is_data or (above and entry.name in _MARKS_OF_ENVIRONMENT):
+                    return
+                if entry.name.startswith(".") or (names is not None and entry.name.split(".")[0] not in names):
+                    continue
+                if entry.name.endswith(_SOURCE_SUFFIXES) and entry.is_file():
+                    sources.append(entry.path)
+                elif entry.name.isidentifier() and entry.name not in _NOT_SOURCE and entry.is_dir():
+                    folders.append(entry.path)
+        yield from (path for path in sources if os.access(path, os.R_OK))
+        for inner in folders:
+            yield from self.walk(inner, None, (*above, real))
+
+
+def _too_large(where: str, limit: str) -> ShippingError:
+    return ShippingError(
+        f"The project's source is past the limit of {limit}; the count ran out at {where!r}. Run the script "
+        "from a folder that holds only its project, install large packages with pip, and keep data out of include=."
+    )
+
+
+def _included(pattern: str) -> Iterator[str]:
+    pattern = os.path.expanduser(pattern)
+    matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+    if not matches:
+        raise ShippingError(f"include= names {pattern!r}, which matches nothing in {os.getcwd()!r}. Check the path.")
+    for match in matches:
+        inner = glob.iglob(f"{glob.escape(match)}/**", recursive=True) if os.path.isdir(match) else [match]
+        yield from (os.path.abspath(path) for path in inner if os.path.isfile(path))
+
+
+def collect(roots: dict[str, set[str] | None], include: Iterable[object]) -> dict[str, bytes]:
+    """The content of each file that travels, by its absolute path."""
+    collector = _Collector()
+    for root, names in roots.items():
+        for path in collector.walk(root, names):
+            collector.add(path)
+    for pattern in include:
+        for path in _included(str(pattern)):
+            collector.add(path)
+    return collector.files

@@ -1,0 +1,228 @@
+"""One attempt at one trial, from its claim to its result."""
+
+import contextlib
+import functools
+import json
+import os
+import random
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy
+import optuna
+from optuna.trial import TrialState
+
+from tunequeue.errors import Vacate
+from tunequeue.policy.outcomes import Ending
+from tunequeue.store import artifacts, checkpoints, ledger, optuna_private
+from tunequeue.store.journal import Fence
+from tunequeue.store.link import Refused
+from tunequeue.store.replica import TRIALS_PER_STUDY
+from tunequeue.text import slug
+from tunequeue.trial import context, endings, exhaustion, resources
+from tunequeue.trial.saving import Saver
+from tunequeue.trial.shared_study import SharedStudy, SharedTrial
+from tunequeue.trial.stage import Stage
+from tunequeue.trial.wire import Assignment, Claimed, Reported, Waiting, Wire
+
+_REPORT_INTERVAL = 0.05
+
+
+class TrialStudy(SharedStudy):
+    """The study as an objective sees it."""
+
+    def __init__(self, stage: Stage, name: str) -> None:
+        super().__init__(name, stage.storage)
+        self._run_id = stage.run.id
+        self._telling = False
+
+    def stop(self) -> None:
+        # A sampler that enumerates asks to stop on seeing trials that have not chosen yet; `shortage` decides.
+        if not (self._telling and exhaustion.enumerates(self.sampler)):
+            ledger.steer(self._link, self._run_id, "close", why="asked")
+
+    def optimize(self, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError("Nested invocation of `Study.optimize` method isn't allowed.")
+
+
+class _Trial(SharedTrial):
+    """While Redis is away its reports are kept for later, and it is not pruned: training goes on."""
+
+    on_report: Callable[[], None]
+
+    def report(self, value: float, step: int) -> None:
+        with self.study._journal.deferring():
+            super().report(value, step)
+        self.on_report()
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        with self.study._journal.deferring():
+            super().set_user_attr(key, value)
+
+    def should_prune(self) -> bool:
+        journal = self.study._journal
+        with journal.deferring():
+            if journal.offline:
+                journal.sync()
+            return not journal.offline and super().should_prune() and not journal.offline
+
+
+class TrialAttempt:
+    def __init__(self, stage: Stage, wire: Wire, study: TrialStudy, assignment: Assignment) -> None:
+        self._stage, self._wire, self._study = stage, wire, study
+        self._attempt = assignment.attempt
+        self._last_report = 0.0
+        self.current: context.Current
+
+    def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
+        stage, on_gpu = self._stage, bool(self._attempt.cards)
+        stage.journal.set_fence(None)
+        stage.storage.result = None
+        try:
+            if ending := self._begin():
+                return ending
+            with self._as_current():
+                ending = self._train(objective, catch)
+            stage.journal.sync()
+        except BaseException as error:
+            if self._attempt.number is None:
+                return endings.of_preparation(error, stage, on_gpu)
+            ending = endings.of_objective(error, stage, on_gpu, catch)
+        ending.mark, ending.gpu_mib = stage.journal.mark, resources.peak_gpu_mib()
+        return ending
+
+    def _begin(self) -> Ending | None:
+        stage, study, attempt = self._stage, self._study, self._attempt
+        optuna_private.forget_cached_trials(study)
+        study._pruner.refresh()
+        with study._sampler.turn():
+            shortage = exhaustion.shortage(study) if attempt.number is None else None
+            claim = ledger.claim(stage.link, attempt, os.urandom(6).hex(), stage.order.host, may_create=not shortage)
+            if claim is None:
+                return Ending(shortage or "deferred")
+            attempt.number, checkpoint = claim.number, claim.checkpoint
+            self._wire.send(Claimed(claim.number, checkpoint.spent if checkpoint else 0))
+            stage.journal.set_fence(Fence(attempt.id, claim.number))
+            stage.storage.trial_id = stage.run.study * TRIALS_PER_STUDY + claim.number
+            self._trial = _Trial(study, stage.storage.trial_id)
+
+        if checkpoint and not checkpoints.locate(checkpoint):
+            if not attempt.need.folder:
+                return Ending("unreachable_checkpoint")
+            self._note("checkpoint", f"Trial {claim.number} starts over: no worker can read its checkpoint.")
+            checkpoint = None
+        if claim.old_code:
+            self._note("code", f"Trial {claim.number} was begun with other code, and goes on with this run's.")
+        if claim.tries > 1:
+            origin = "its checkpoint" if checkpoint else "the start"
+            print(f"[tunequeue: attempt {claim.tries}, on {stage.order.host}, from {origin}]", file=sys.stderr)
+        optuna_private.hide_reports_after(self._trial, checkpoint.step if checkpoint else -1)
+        self._trial.on_report = self._reported
+        self._saver = Saver(stage, self._wire, attempt, checkpoint)
+        device = resources.device(attempt)
+        if attempt.cards and device == "cpu":
+            self._note("torch", f"torch on {stage.order.host} is built without CUDA: trials train on the CPU there.")
+        directory = functools.partial(self._directory, claim.number)
+        self.current = context.Current(device, attempt.cards, claim.tries, claim.seed, stage.data, directory)
+        _seed(claim.seed)
+        return None
+
+    @contextlib.contextmanager
+    def _as_current(self) -> Iterator[None]:
+        context.running = self
+        try:
+            yield
+        finally:
+            context.running = None
+            self._saver.close()
+
+    def _train(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
+        pid, value, state, failure = os.getpid(), None, None, None
+        try:
+            value = objective(self._trial)
+        except optuna.TrialPruned:
+            state = TrialState.PRUNED
+        except BaseException as error:
+            if os.getpid() != pid:  # a child that the objective forked is on its way out
+                os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+            state, failure = (
+                TrialState.FAIL,
+                endings.of_objective(error, self._stage, bool(self._attempt.cards), catch),
+            )
+            print(failure.traceback, end="", file=sys.stderr)
+            if failure.kind not in ("error", "caught"):
+                return failure  # it may go on, so its sampler is told nothing
+        if os.getpid() != pid:
+            os._exit(0)
+
+        self._study._telling = True
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The (value|number of the values)")  # the message below says it
+                told = self._study.tell(self._trial, value, state)
+        except ValueError:
+            if self._stage.storage.get_trial(self._stage.storage.trial_id or 0).state.is_finished():
+                raise Vacate("the trial was finished from outside") from None
+            raise
+        finally:
+            self._study._telling = False
+        assert self._stage.storage.result
+        state, values = self._stage.storage.result
+        if state == TrialState.FAIL:
+            wanted = "a number" if len(self._study.directions) == 1 else f"{len(self._study.directions)} numbers"
+            return failure or Ending(
+                "error", f"the objective returned {value!r:.200}; it must return {wanted}, not NaN"
+            )
+        return Ending(
+            "complete" if state == TrialState.COMPLETE else "pruned",
+            values=[json.dumps(value) for value in values or ()],
+            infeasible=any(value > 0 for value in told.constraints.values()),
+        )
+
+    def _reported(self) -> None:
+        if time.monotonic() - self._last_report > _REPORT_INTERVAL:
+            self._last_report = time.monotonic()
+            self._wire.send(Reported())
+
+    def _note(self, topic: str, text: str) -> None:
+        print(f"tunequeue: {text}", file=sys.stderr)
+        if topic not in self._stage.run.notes:
+            ledger.steer(self._stage.link, self._stage.run.id, "note", topic=topic, text=text)
+
+    def _directory(self, number: int) -> Path:
+        root = artifacts.find_folder(self._stage.run.folder) or Path(self._stage.order.home) / artifacts.FOLDER_NAME
+        path = root / "outputs" / f"{slug(self._stage.study.name)}-{self._stage.study.uid}" / str(number)
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def log(self, step: int, metric: str, value: bytes) -> None:
+        try:
+            with self._stage.journal.deferring():
+                self._stage.journal.write(value, number=self._attempt.number, curve=f"{step}:{metric}")
+        except Refused:
+            raise Vacate("the trial was finished from outside") from None
+        self._reported()
+
+    def save(self, state: object, path: Path | None) -> None:
+        self._saver.save(state, path, optuna_private.last_step(self._trial))
+
+    def load(self) -> Any:
+        return self._saver.load()
+
+
+def announce_waits(stage: Stage, study: TrialStudy, wire: Wire, attempt_id: str) -> None:
+    """Tell the worker of waits that are not the trial's doing: it shows them, and stops the trial's clocks."""
+    stage.link.on_trouble = lambda reason: wire.send(Waiting(reason))
+    for shared in (study._sampler, study._pruner):
+        shared.attempt, shared.on_wait = attempt_id, stage.link.on_trouble
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

@@ -1,0 +1,86 @@
+"""What an objective can call. Outside a tunequeue trial, each does the harmless thing."""
+
+import dataclasses
+import functools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol, SupportsFloat
+
+from tunequeue.errors import OptionError
+
+_NOTHING: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Current:
+    """Where and how this trial is running."""
+
+    device: str
+    gpus: list[str]
+    attempt: int
+    seed: int
+    data: Any
+    _make_directory: Callable[[], Path] = dataclasses.field(repr=False)
+    rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+
+    @property
+    def directory(self) -> Path:
+        """This trial's own folder for outputs, made when it is first asked for."""
+        return self._make_directory()
+
+
+class Running(Protocol):
+    current: Current
+
+    def log(self, step: int, metric: str, value: bytes) -> None: ...
+    def save(self, state: object, path: Path | None) -> None: ...
+    def load(self) -> Any: ...
+
+
+running: Running | None = None
+in_trial_process = False
+
+
+@functools.cache
+def _spare_directory() -> Path:
+    return Path(tempfile.mkdtemp(prefix="tunequeue-trial-"))
+
+
+def current() -> Current:
+    """The running trial's device, GPUs, attempt, seed, `setup` result and folder."""
+    if running:
+        return running.current
+    torch = sys.modules.get("torch")
+    return Current("cuda" if torch and torch.cuda.is_available() else "cpu", [], 1, 0, None, _spare_directory)
+
+
+def log(step: int, **metrics: SupportsFloat) -> None:
+    """Record further curves beside the one that `trial.report` prunes by."""
+    try:
+        step, values = int(step), {name: float(value) for name, value in metrics.items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise OptionError(f"tunequeue.log takes a whole step and a single number for each metric: {error}") from None
+    for name, value in values.items() if running else ():
+        running.log(step, name, json.dumps(value).encode())  # type: ignore[union-attr]
+
+
+def save_checkpoint(state: object = _NOTHING, *, path: str | os.PathLike[str] | None = None) -> None:
+    """Keep a picklable object, or a file or folder, for this trial to go on from if it is interrupted.
+
+    This is also where a trial gives up its GPU when asked to, by raising a `BaseException`.
+    """
+    if (state is _NOTHING) == (path is None):
+        raise OptionError("save_checkpoint takes either an object or path=, and not both.")
+    if running:
+        running.save(state, None if path is None else Path(path))
+
+
+def load_checkpoint() -> Any:
+    """What this trial last saved, with tensors on the CPU, or the path of a copy of it; None at first."""
+    return running.load() if running else None

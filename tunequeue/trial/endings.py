@@ -1,0 +1,70 @@
+"""What an exception means for the attempt that it ended."""
+
+import traceback
+from collections.abc import Iterator
+
+from tunequeue.errors import Vacate
+from tunequeue.policy.outcomes import Ending, Kind, classify_error
+from tunequeue.shipping import exceptions
+from tunequeue.store.link import Unavailable
+from tunequeue.trial.stage import Stage
+
+_LONGEST_TEXT = 100_000
+
+
+def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    if error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        for inner in (error.__cause__, error.__context__, *getattr(error, "exceptions", ())):
+            if isinstance(inner, BaseException):
+                yield from _chain(inner, seen)
+
+
+def _storable(text: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]}\n...\n{text[-_LONGEST_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _describe(error: BaseException) -> str:
+    return _storable("".join(traceback.format_exception_only(error)).strip())
+
+
+def _with_traceback(kind: Kind, error: BaseException, message: str = "") -> Ending:
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("tunequeue."):
+        frames = frames.tb_next
+    text = _storable("".join(traceback.format_exception(type(error), error, frames)))
+    if isinstance(error, SystemExit):
+        message = f"the objective called exit({error.code!r})"
+    return Ending(kind, message or _describe(error), text, exceptions.pack(error))
+
+
+def _not_its_fault(error: BaseException, stage: Stage | None) -> Ending | None:
+    for link in _chain(error, set()):
+        if isinstance(link, Vacate | Unavailable):
+            return Ending("interrupted", str(link))
+    # Not through `__context__`: an optional import that failed is no cause of what went wrong after it.
+    for link in (error, error.__cause__ or error):
+        if stage and (package := stage.lacks(link)):
+            return Ending("declined", f"it lacks the package {package!r}; install it there")
+    return None
+
+
+def of_objective(error: BaseException, stage: Stage, on_gpu: bool, catch: tuple[type, ...]) -> Ending:
+    if ending := _not_its_fault(error, stage):
+        return ending
+    kind = classify_error([_describe(link) for link in _chain(error, set())], on_gpu)
+    return _with_traceback("caught" if kind == "error" and isinstance(error, catch) else kind, error)
+
+
+def of_preparation(error: BaseException, stage: Stage | None, on_gpu: bool = False) -> Ending:
+    """An error before there is a trial, which therefore costs none."""
+    if ending := _not_its_fault(error, stage):
+        return ending
+    if classify_error([_describe(link) for link in _chain(error, set())], on_gpu) == "gpu_fault":
+        return _with_traceback("gpu_fault", error)
+    ending = _with_traceback("declined", error, f"the run cannot be loaded there: {_describe(error)}")
+    ending.hopeless = True
+    return ending

@@ -1,0 +1,36 @@
+"""Whether a sampler that enumerates its points has one left for a further trial.
+
+Optuna's own samplers find out only after a trial, by when parallel ones have repeated points.
+"""
+
+from typing import Literal
+
+import optuna
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler
+from optuna.trial import TrialState
+
+from tunequeue.store import optuna_private
+
+
+def enumerates(sampler: BaseSampler) -> bool:
+    return isinstance(optuna_private.unwrap_sampler(sampler), GridSampler | BruteForceSampler)
+
+
+def shortage(study: optuna.Study) -> Literal["exhausted", "deferred"] | None:
+    sampler = optuna_private.unwrap_sampler(study.sampler)
+    if not enumerates(sampler):
+        return None
+    trials = study.get_trials(deepcopy=False)
+    if isinstance(sampler, GridSampler):
+        cells = {optuna_private.grid_cell(sampler, trial) for trial in trials} - {None}
+        about_to_choose = sum(
+            not trial.state.is_finished() and not {"grid_id", "fixed_params"} & trial.system_attrs.keys()
+            for trial in trials
+        )
+        return "exhausted" if len(cells) + about_to_choose >= optuna_private.grid_size(sampler) else None
+    begun = [trial for trial in trials if trial.state != TrialState.WAITING]
+    if optuna_private.unexplored_branches(begun) > 0:
+        return None
+    # A running trial may yet ask for a parameter that opens more branches. One of `ask` may never end.
+    running = any(t.state == TrialState.RUNNING and "tunequeue:code" in t.user_attrs for t in begun)
+    return "deferred" if running else "exhausted"

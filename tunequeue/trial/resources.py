@@ -1,0 +1,82 @@
+"""Holding a trial's process to its GPUs, its share of their memory, and its threads."""
+
+import ctypes
+import functools
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import threadpoolctl
+
+from tunequeue.policy.records import Attempt
+from tunequeue.trial.wire import THREAD_VARIABLES, Assignment
+
+_CONTEXT_MIB = 500  # what CUDA itself holds beside torch's allocator, roughly
+_PROBE_SECONDS = 30
+
+
+@functools.cache
+def thread_pools() -> Any:
+    """Finding them is slow, so the template does it, and again when it has imported more."""
+    return threadpoolctl.ThreadpoolController()
+
+
+def confine(assignment: Assignment) -> None:
+    attempt, chosen = assignment.attempt, assignment.order.run.env
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(attempt.cards)
+    for name in THREAD_VARIABLES:
+        os.environ[name] = chosen.get(name, str(attempt.threads))
+    threads = os.environ["OMP_NUM_THREADS"]
+    threads = threads if threads.isdecimal() and int(threads) else str(attempt.threads)
+    if threads != "1" or assignment.order.run.reuse_process:
+        thread_pools().limit(limits=int(threads))
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(int(threads))
+    if attempt.cards and (attempt.share < 1 or assignment.order.run.gpus == "auto"):
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if assignment.memory_fraction < 1:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{assignment.memory_fraction:.3f}")
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_available():
+            torch.cuda.set_per_process_memory_fraction(assignment.memory_fraction)
+
+
+def device(attempt: Attempt) -> str:
+    torch = sys.modules.get("torch")
+    return "cuda" if attempt.cards and (torch is None or torch.backends.cuda.is_built()) else "cpu"
+
+
+def peak_gpu_mib() -> int:
+    """By torch's own count, which misses no spike and needs no process list. 0 without torch."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            peak = max(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
+            torch.cuda.reset_peak_memory_stats()
+            return int(peak // 2**20 + _CONTEXT_MIB) if peak else 0
+    except RuntimeError:
+        pass  # CUDA is broken in this process, which the trial's own error says
+    return 0
+
+
+def fork_hazard() -> str:
+    """Why a fork of this process could not use a GPU, or nothing."""
+    if sys.platform != "linux":
+        return "forking is not safe on this system"
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax._src.xla_bridge")
+    if torch and torch.cuda.is_initialized():
+        return "a library started CUDA through torch when it was imported"
+    if jax and jax.backends_are_initialized():
+        return "JAX has started its threads, which a fork would lose"
+    if not os.environ["CUDA_VISIBLE_DEVICES"] or b"/libcuda.so" not in Path("/proc/self/maps").read_bytes():
+        return ""
+    if (pid := os.fork()) == 0:  # the driver refuses a child whose parent has initialised it
+        try:
+            signal.alarm(_PROBE_SECONDS)
+            os._exit(ctypes.CDLL("libcuda.so.1").cuInit(0) != 0)
+        finally:
+            os._exit(1)
+    return "a library started CUDA when it was imported" if os.waitpid(pid, 0)[1] else ""

@@ -1,0 +1,117 @@
+"""A running trial's checkpoints."""
+
+import errno
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tunequeue.errors import ShippingError, Vacate
+from tunequeue.policy.records import Attempt, Checkpoint, Location
+from tunequeue.shipping import checkpoint_files
+from tunequeue.store import artifacts, checkpoints, ledger
+from tunequeue.store.link import outage_seconds
+from tunequeue.text import slug
+from tunequeue.trial.stage import Stage
+from tunequeue.trial.wire import Waiting, Wire
+
+T = TypeVar("T")
+_RETRY_SECONDS = 1
+
+
+class Saver:
+    def __init__(self, stage: Stage, wire: Wire, attempt: Attempt, latest: Checkpoint | None) -> None:
+        self._stage, self._wire, self._attempt, self._latest = stage, wire, attempt, latest
+        self._counted_from = time.monotonic() - (latest.spent if latest else 0)
+        self._scratch = stage.scratch / f"attempt-{attempt.id}"
+        self._saves = time.time_ns()  # names rise, also if the same attempt is started twice
+
+    def save(self, state: object, path: Path | None, step: int) -> None:
+        self._stage.journal.sync()  # the reports up to here stand, and so must not be left unsent
+        if self._patiently(lambda: self._save(state, path, step)):
+            raise Vacate("the trial gives up its slot here, and goes on later")
+
+    def _save(self, state: object, path: Path | None, step: int) -> bool:
+        run, study = self._stage.run, self._stage.study
+        self._saves += 1
+        name = f"checkpoints/{slug(study.name)}-{study.uid}/{self._attempt.number}/{self._attempt.id}-{self._saves}"
+        folder = artifacts.find_folder(run.folder)
+        if run.artifacts:
+            location = Location("url", f"{run.artifacts}/{name}")
+        else:
+            location = Location("folder", name, run.folder) if folder else Location("redis", name)
+        # Written beside its place where that is a disk: /tmp is often small, or is memory.
+        target = artifacts.local_path(location) or self._scratch / "checkpoint"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(f"{target}{artifacts.PARTIAL}")
+        try:
+            with draft.open("wb") as file:
+                kind = checkpoint_files.write_path(file, path) if path else checkpoint_files.write_object(file, state)
+            location = self._settle_place(location, draft.stat().st_size)
+            checkpoint = Checkpoint(location, kind, step, time.monotonic() - self._counted_from)
+            vacate = checkpoints.commit(self._stage.link, run, self._attempt, checkpoint, draft, self._latest)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._latest = checkpoint
+        return vacate
+
+    def _settle_place(self, location: Location, size: int) -> Location:
+        fits = size <= artifacts.MOST_IN_REDIS
+        if location.place == "redis" and not fits:
+            raise ShippingError(
+                f"This checkpoint of {size / 1e6:,.0f} MB is too large for Redis (64 MB), and this host does not "
+                "share the script's folder. Give artifacts= a place that all hosts reach, such as an S3 URL."
+            )
+        if location.place == "folder" and fits and not self._stage.run.owner:
+            progress = ledger.watch(self._stage.link, self._stage.run, seen=2**31)
+            if progress and progress.run.unshared:  # the trial may go on where the folder is not seen
+                return Location("redis", location.path)
+        return location
+
+    def load(self) -> Any:
+        return self._patiently(self._load) if self._latest else None
+
+    def _load(self) -> Any:
+        assert self._latest
+        location = checkpoints.locate(self._latest) or self._latest.location
+        self._scratch.mkdir(exist_ok=True)
+        with artifacts.open_bytes(self._stage.link, self._stage.run.study, location) as file:
+            return checkpoint_files.read(file, self._latest.kind, lambda: Path(tempfile.mkdtemp(dir=self._scratch)))
+
+    def _patiently(self, action: Callable[[], T]) -> T:
+        """A full disk, or a store that does not answer, holds the run and fails no trial."""
+        deadline, held = time.monotonic() + outage_seconds(), False
+        try:
+            while True:
+                try:
+                    return action()
+                except Exception as error:
+                    if not (trouble := _passing_trouble(error)):
+                        raise
+                    if time.monotonic() > deadline:
+                        raise Vacate(trouble) from error
+                    if not held:
+                        print(f"tunequeue: {trouble}. Waiting for it.", file=sys.stderr)
+                        self._wire.send(Waiting(trouble, holds_run=True))
+                    held = True
+                time.sleep(_RETRY_SECONDS)
+        finally:
+            if held:
+                self._wire.send(Waiting(""))
+
+    def close(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _passing_trouble(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"the disk for checkpoints is full ({os.strerror(error.errno)}); make room there"
+    # Each fsspec filesystem raises its own client's errors, which share nothing but their names.
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    if "Connect" in names or "Timeout" in names:
+        return f"the store for checkpoints does not answer ({type(error).__name__})"
+    return ""

@@ -1,0 +1,90 @@
+"""An Optuna study and trial that use the study's shared sampler and pruner."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.pruners import BasePruner, MedianPruner
+from optuna.samplers import BaseSampler, TPESampler
+from optuna.trial import FrozenTrial, TrialState
+
+from tunequeue.store import optuna_private
+from tunequeue.store.storage import JournalsStorage
+from tunequeue.trial.shared import Shared
+
+
+class SharedStudy(optuna.Study):
+    _storage: JournalsStorage
+
+    def __init__(self, study_name: str, storage: JournalsStorage) -> None:
+        study_id = storage.get_study_id_from_name(study_name)
+        optuna_private.adopt(self, study_name, storage, study_id)
+        self._id, self._link, self._journal = study_id, storage._link, storage._journal(study_id)
+        self._sampler = Shared("sampler", self._link, study_id, self, TPESampler)
+        self._pruner = Shared("pruner", self._link, study_id, self, MedianPruner)
+
+    @property
+    def sampler(self) -> BaseSampler:
+        return self._sampler.value  # type: ignore[no-any-return]
+
+    @sampler.setter
+    def sampler(self, sampler: BaseSampler) -> None:
+        self._sampler.replace(sampler)
+
+    @property
+    def pruner(self) -> BasePruner:
+        return self._pruner.value  # type: ignore[no-any-return]
+
+    @pruner.setter
+    def pruner(self, pruner: BasePruner) -> None:
+        self._pruner.replace(pruner)
+
+    def ask(self, fixed_distributions: dict[str, BaseDistribution] | None = None) -> optuna.Trial:
+        self._pruner.refresh()
+        with self._sampler.turn():
+            trial = super().ask(fixed_distributions)
+        trial.__class__ = SharedTrial
+        return trial
+
+    def tell(
+        self,
+        trial: optuna.Trial | int,
+        values: float | Sequence[float] | None = None,
+        state: TrialState | None = None,
+        skip_if_finished: bool = False,
+    ) -> FrozenTrial:
+        with self._sampler.turn():
+            return super().tell(trial, values, state, skip_if_finished)
+
+
+class SharedTrial(optuna.Trial):
+    """A suggestion is drawn and recorded within one turn, so that the next trial's sampler sees it."""
+
+    study: SharedStudy
+
+    def _turn(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if optuna_private.has_param(self, name) else self.study._sampler.turn()
+
+    def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:
+        with self._turn(name):
+            return super().suggest_float(name, *args, **kwargs)
+
+    def suggest_int(self, name: str, *args: Any, **kwargs: Any) -> int:
+        with self._turn(name):
+            return super().suggest_int(name, *args, **kwargs)
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        with self._turn(name):
+            return super().suggest_categorical(name, choices)
+
+    @property
+    def relative_params(self) -> dict[str, Any]:
+        with self.study._sampler.turn():
+            return super().relative_params
+
+    def should_prune(self) -> bool:
+        shared = self.study._pruner
+        with shared.turn() if optuna_private.pruner_may_change(shared.value) else contextlib.nullcontext():
+            return super().should_prune()
