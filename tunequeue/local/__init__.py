@@ -1,0 +1,1 @@
+"""The private Redis of a folder, and the workers that come with it."""

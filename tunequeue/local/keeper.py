@@ -1,0 +1,64 @@
+"""Keeps a folder's Redis running for as long as any process is connected to the keeper's socket.
+
+The kernel closes a connection however its process ends, so nothing is left running after the last.
+This file is run as a bare script, to start quickly, and so imports nothing of tunequeue.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+
+_PR_SET_PDEATHSIG = 1
+_FIRST_MEMBER_SECONDS = 30
+
+
+def _stop_with_keeper() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
+def main(server: str, listener_fd: str, lock_fd: str) -> None:
+    if os.fork():  # so as to be no child of a script, which might wait for its children
+        os._exit(0)
+    listener = socket.socket(fileno=int(listener_fd))
+    alive, alive_writer = socket.socketpair()
+    # Redis reads its configuration from our input, and shares the lock so that its data is never opened twice.
+    redis = subprocess.Popen(
+        [server, "-"], pass_fds=[int(lock_fd), alive_writer.fileno()], preexec_fn=_stop_with_keeper
+    )
+    alive_writer.close()
+    members: list[socket.socket] = []
+    leaving: list[socket.socket] = []
+    while redis.poll() is None:
+        ready, _, _ = select.select([listener, alive, *members], [], [], 1 if members else _FIRST_MEMBER_SECONDS)
+        if listener in ready:
+            members.append(listener.accept()[0])
+            with contextlib.suppress(OSError):
+                members[-1].send(b".")
+        leaving = [member for member in members if member in ready]
+        members = [member for member in members if member not in ready]
+        if not members or alive in ready:
+            break
+        for member in leaving:
+            member.close()
+    with contextlib.suppress(OSError):
+        os.unlink(listener.getsockname())
+    sockets = os.path.dirname(listener.getsockname())
+    listener.close()
+    redis.terminate()
+    try:
+        redis.wait(60)
+    except subprocess.TimeoutExpired:  # it refuses to stop while it cannot write its data
+        redis.kill()
+    with contextlib.suppress(OSError):
+        os.rmdir(sockets)
+    os.close(int(lock_fd))  # the last member learns that all is over when our exit closes its connection
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

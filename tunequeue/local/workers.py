@@ -1,0 +1,98 @@
+"""Starting the local pool's workers: the one that a script brings along, and the one of `tunequeue up`."""
+
+import atexit
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+from tunequeue.errors import PoolError
+from tunequeue.local.pool import LocalPool, open_log
+from tunequeue.store import ledger
+from tunequeue.store.link import Unavailable
+
+_START_SECONDS, _EXIT_SECONDS = 120, 15
+
+
+class LocalWorker:
+    """A `tunequeue worker` in the background. Its input is a socket, on which it says when it has joined."""
+
+    def __init__(self, pool: LocalPool, *flags: str) -> None:
+        self.log = pool.home.parent / "worker.log"
+        self.environment = dict(os.environ)
+        self._joined = False
+        self._lifeline, theirs = socket.socketpair()
+        with theirs, open_log(self.log) as output:
+            self._log_start = output.tell()
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tunequeue", "worker", "--lifeline", *flags],
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=output,
+                cwd=pool.parent,
+                env={name: value for name, value in os.environ.items() if name != "TUNEQUEUE_URL"},
+                start_new_session=True,  # a notebook's interrupt would reach it otherwise
+            )
+
+    def wait_until_joined(self) -> None:
+        if not self._joined:
+            self._lifeline.settimeout(_START_SECONDS)
+            with contextlib.suppress(OSError):
+                self._joined = bool(self._lifeline.recv(1))
+        if not self._joined:
+            self.process.kill()
+            if self.process.wait() >= 0:
+                said = self.log.read_bytes()[self._log_start :].decode(errors="replace").strip()
+                raise PoolError(f"The local pool's worker did not start. {said[-2000:]}")
+
+    def release(self) -> None:
+        """It exits once the runs that it serves have ended."""
+        with self._lifeline, contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_RDWR)
+
+
+class OwnWorker:
+    """The worker that serves this script alone, with this script's interpreter and environment."""
+
+    def __init__(self, pool: LocalPool) -> None:
+        self.owner = os.urandom(6).hex()
+        self._pool, self._pid = pool, os.getpid()
+        self._worker = LocalWorker(pool, "--owner", self.owner)
+        atexit.register(self._exit)
+
+    @property
+    def is_current(self) -> bool:
+        return self._pid == os.getpid() and self._worker.environment == dict(os.environ)
+
+    def ensure(self) -> None:
+        """Wait for it to join the pool, and start it anew if it has been killed."""
+        if self._worker.process.poll() is not None:
+            self._worker.wait_until_joined()
+            self._worker.release()
+            self._worker = LocalWorker(self._pool, "--owner", self.owner)
+        self._worker.wait_until_joined()
+
+    def release(self) -> None:
+        if self._pid == os.getpid():
+            self._worker.release()
+
+    def _exit(self) -> None:
+        self.release()
+        with contextlib.suppress(Unavailable, subprocess.TimeoutExpired):
+            if self._pid == os.getpid() and self._worker.process.poll() is None:
+                runs = ledger.snapshot(self._pool.link.hurried()).runs
+                if not any(run.owner == self.owner for run in runs):
+                    self._worker.process.wait(_EXIT_SECONDS)
+
+
+_own: dict[LocalPool, OwnWorker] = {}
+
+
+def own_worker(pool: LocalPool) -> OwnWorker:
+    """The same one from run to run, unless the script has changed its environment in between."""
+    if pool in _own and not _own[pool].is_current:
+        _own.pop(pool).release()
+    if pool not in _own:
+        _own[pool] = OwnWorker(pool)
+    return _own[pool]

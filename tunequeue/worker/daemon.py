@@ -1,0 +1,318 @@
+"""The worker daemon: keeps its lease, runs the attempts it is sent, and dispatches when it is its turn."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tunequeue import processes
+from tunequeue.policy.demand import gpus_wanted, serves
+from tunequeue.policy.outcomes import Ending
+from tunequeue.policy.records import Attempt, Pool, Worker
+from tunequeue.store import artifacts, checkpoints, ledger, queues, upkeep
+from tunequeue.store.link import Link, Unavailable, outage_seconds
+from tunequeue.text import count, duration, gib, slug
+from tunequeue.worker import dispatcher, host
+from tunequeue.worker.config import Config
+from tunequeue.worker.execution import Execution
+from tunequeue.worker.gpus import Gpus, Occupant
+from tunequeue.worker.runs import Runs
+
+T = TypeVar("T")
+log = logging.getLogger("tunequeue")
+
+_BUSY_BEAT, _IDLE_BEAT = 0.25, 1.0  # the pool's clock stands still if beats are much further apart
+_GPU_SECONDS, _IDLE_GPU_SECONDS = 0.25, 2.0
+_JOB_SECONDS = 1  # then a job counts as missing
+_ANNOUNCE_SECONDS = 30
+_SWEEP_SECONDS = 60
+_LAST_WORDS_SECONDS = 5
+
+
+async def _nap(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()
+
+
+class Daemon:
+    def __init__(self, link: Link, config: Config, released: Callable[[], bool]) -> None:
+        """`released` tells a script's own worker that the script needs it for no further run."""
+        self._link, self._config, self._released = link.hurried(), config, released
+        self._executions: dict[str, Execution] = {}
+        self._awaited: dict[str, float] = {}  # attempts whose job has not come, and since when
+        self._live_runs: dict[str, int] = {}  # with their studies
+        self._to_collect: set[int] = set()
+        self._sync_due, self._dispatch_due, self._collect_due = (asyncio.Event(), asyncio.Event(), asyncio.Event())
+        self._finished, self._beating = asyncio.Event(), asyncio.Lock()
+        self._leading = self._news = False
+        self._leave_by = float("inf")
+        self._trouble, self._trouble_since = "", 0.0
+        self._announced = 0.0
+        self.gpus = Gpus(self._occupants, self.poke)
+
+    def poke(self) -> None:
+        self._news = True
+        self._sync_due.set()
+
+    async def serve(self, on_ready: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(32))
+        processes.adopt_orphans()
+        scratch = host.make_scratch()
+        self.runs = Runs(self._link.url, scratch)
+        try:
+            self._sweep()
+            await self.gpus.discover(self._config)
+            self.record = self._describe()
+            self._slots = queues.Slots(self._link, self.record)
+            for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+                    loop.add_signal_handler(stop, self._leave)
+            threading.Thread(target=self._listen, args=(loop,), daemon=True).start()
+            await self.beat()
+            on_ready()
+            await self._supervise()
+        finally:
+            await self.runs.close()
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _describe(self) -> Worker:
+        config, cores, cards = self._config, host.allowed_cores(), self.gpus.cards
+        name = config.name or socket.gethostname()
+        record = Worker(
+            id=f"{slug(name)}-{os.urandom(3).hex()}",
+            name=name,
+            host=socket.gethostname(),
+            process=processes.this_process(),
+            python="{}.{}".format(*sys.version_info),
+            cores=cores,
+            cpu_slots=cores if config.cpu_slots is None else config.cpu_slots,
+            lost_after=config.lost_after,
+            owner=config.owner,
+            elastic=bool(config.owner) and config.cpu_slots is None,
+            labels=config.labels,
+            cards=cards,
+            max_trials_per_gpu=config.max_trials_per_gpu,
+            use_active_gpu=config.use_active_gpu,
+            problem=self.gpus.problem,
+        )
+        slots = count(record.cpu_slots, "CPU slot")
+        log.info("Worker %s joins %s with %s and %s.", name, self._link.name, count(len(cards), "GPU"), slots)
+        for card in cards:
+            log.info("GPU %s: %s, %s", card.label, card.model, gib(card.memory_mib))
+        if record.problem:
+            log.warning("No GPU can be used, so this worker offers only its CPU: %s.", record.problem)
+        return record
+
+    async def _supervise(self) -> None:
+        """If any of the loops fails, the worker leaves: without one of them it would only hold up trials."""
+        loops = (self._sync_loop, self._dispatch_loop, self._gpu_loop, self._collect_loop)
+        tasks = [asyncio.create_task(loop(), name=loop.__name__) for loop in loops]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for execution in self._executions.values():
+                execution.end(Ending("interrupted", "its worker is shutting down"))
+            if endings := [execution.task for execution in self._executions.values()]:
+                await asyncio.wait(endings, timeout=_LAST_WORDS_SECONDS)
+            for task in (*tasks, *endings):
+                task.cancel()
+            self._finished.set()
+            with contextlib.suppress(Unavailable):
+                await asyncio.to_thread(self._sign_off)
+
+    def _sign_off(self) -> None:
+        if not self._trouble:
+            ledger.remove_worker(self._link, self.record.id, "left")
+            upkeep.tidy_pool(self._link)
+            queues.delete_queues(self._link, self.record)
+            for study_id in self._to_collect | set(self._live_runs.values()):
+                self._collect(self._link, study_id)
+        log.info("Worker %s has left.", self.record.name)
+
+    def _leave(self) -> None:
+        grace = 0 if self.record.leaving else self._config.grace
+        if self._executions and grace:
+            log.info("Leaving. Trials get %s to reach their next save; signal again not to wait.", duration(grace))
+        self.record.leaving, self._leave_by = True, time.monotonic() + grace
+        self.poke()
+
+    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._link.listening("dispatcher", "workers", f"worker:{self.record.id}") as wait:
+            while not self._finished.is_set():
+                if woken := wait(5):
+                    with contextlib.suppress(RuntimeError):  # the loop has closed
+                        loop.call_soon_threadsafe(self._wake, woken)
+
+    def _wake(self, channels: set[str]) -> None:
+        if "workers" in channels or ("dispatcher" in channels and self._leading):
+            self._dispatch_due.set()
+        if channels != {"dispatcher"}:
+            self._sync_due.set()
+
+    async def _try(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        return await asyncio.to_thread(operation, self._link, *args, **kwargs)
+
+    async def call(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Run an operation of the store, for as long as it takes Redis to come back."""
+        while True:
+            with contextlib.suppress(Unavailable):
+                return await self._try(operation, *args, **kwargs)
+            await asyncio.sleep(_BUSY_BEAT)
+
+    async def beat(self) -> None:
+        self._news = True
+        while await self._beat() is None:
+            await asyncio.sleep(_BUSY_BEAT)
+
+    async def _beat(self) -> Pool | None:
+        async with self._beating:  # an older record must not overtake a newer one
+            record = self.record
+            record.usage = {id: run.usage for id, run in self._executions.items() if not run.task.done()}
+            record.declined = self.runs.declined
+            news, self._news = self._news, False
+            try:
+                pool = await self._try(ledger.beat, record, news)
+            except Unavailable as trouble:
+                if not self._trouble:
+                    log.warning("%s. Trials go on training, and the worker keeps trying.", trouble)
+                    self._trouble, self._trouble_since = str(trouble), time.monotonic()
+                return None
+            if self._trouble:
+                log.info("Redis is back.")
+                self._trouble, self._announced = "", 0
+            return pool
+
+    async def _sync_loop(self) -> None:
+        while time.monotonic() < self._leave_by:
+            # Dropped before the beat, so that it cannot list an attempt that has been committed since.
+            for id in [id for id, execution in self._executions.items() if execution.task.done()]:
+                self._executions.pop(id).task.result()
+            taken = self._slots.taken()
+            if pool := await self._beat():
+                with contextlib.suppress(Unavailable):
+                    await self._follow(pool, taken)
+                unneeded = self.record.leaving or (self._released() and not self._live_runs)
+                if unneeded and not self._executions:
+                    return
+            elif (self.record.leaving and not self._executions) or (
+                self._released() and time.monotonic() - self._trouble_since > outage_seconds()
+            ):
+                return
+            busy = self._live_runs or self._executions or self._trouble or self._config.owner
+            await _nap(self._sync_due, _BUSY_BEAT if busy else min(_IDLE_BEAT, self._config.lost_after / 4))
+
+    async def _follow(self, pool: Pool, taken: set[str]) -> None:
+        runs = {run.id: run for run in pool.runs if serves(self.record, run)}
+        attempts = {attempt.id: attempt for attempt in pool.attempts}
+        for id, execution in self._executions.items():
+            execution.run = runs.get(execution.run.id, execution.run)
+            execution.update(attempts.get(id), pool)
+        self._share_gpus(pool)
+        self.runs.tidy(set(runs), {execution.run.id for execution in self._executions.values()})
+        await self._meet_runs(pool)
+
+        self._awaited = {id: self._awaited.get(id, time.monotonic()) for id in attempts if id not in self._executions}
+        for id, since in self._awaited.items():
+            if await asyncio.to_thread(self._slots.has_arrived, attempts[id]):
+                self._start(attempts[id], pool)
+            elif time.monotonic() - since > _JOB_SECONDS:
+                self._awaited[id] = time.monotonic()
+                await self._try(queues.enqueue, [attempts[id]], [self.record])
+        if stale := taken - attempts.keys() - self._executions.keys():
+            await asyncio.to_thread(self._slots.clear, stale)
+        if time.monotonic() - self._announced > _ANNOUNCE_SECONDS or not self._announced:
+            await asyncio.to_thread(self._slots.announce)
+            self._announced = time.monotonic()
+
+    def _share_gpus(self, pool: Pool) -> None:
+        record, mine = self.record, processes.machine()
+        self.gpus.callers = {run.caller.pid for run in pool.runs if run.caller.machine == mine}
+        drained = {c.label for c in record.cards if {record.name, f"{record.name}:{c.label}"} & set(pool.drained)}
+        before = [card.away for card in record.cards]
+        self.gpus.take_turns(*gpus_wanted(record, pool), drained)
+        if before != [card.away for card in record.cards]:
+            self.poke()
+
+    async def _meet_runs(self, pool: Pool) -> None:
+        runs = {run.id: run for run in pool.runs if serves(self.record, run)}
+        for id in self._live_runs.keys() - runs.keys():
+            self.collect_later(self._live_runs.pop(id))
+        self.record.blind_to = [id for id in self.record.blind_to if id in runs]
+        for id in runs.keys() - self._live_runs.keys():
+            if not artifacts.find_folder(runs[id].folder):
+                await self._try(ledger.steer, id, "unshared")
+                self.record.blind_to.append(id)
+            self._live_runs[id] = runs[id].study
+
+    def _start(self, attempt: Attempt, pool: Pool) -> None:
+        run = next(run for run in pool.runs if run.id == attempt.run)
+        living = [execution for execution in self._executions.values() if not execution.over.is_set()]
+        execution = Execution(self, attempt, run, [other for other in living if other.disowned])
+        execution.task.add_done_callback(lambda _: self._sync_due.set() if self._is_winding_down() else None)
+        self._executions[attempt.id] = execution
+        execution.update(attempt, pool)
+        for card in attempt.cards:
+            together = [other for other in (*living, execution) if card in other.attempt.cards]
+            for other in together:
+                other.crowd = max(other.crowd, len(together))
+
+    def _is_winding_down(self) -> bool:
+        return self.record.leaving or any(card.away for card in self.record.cards)
+
+    def _occupants(self, card: str) -> list[Occupant]:
+        running = [e for e in self._executions.values() if card in e.attempt.cards and not e.over.is_set()]
+        return [*running, *self.runs.kept_on(card)]
+
+    async def _dispatch_loop(self) -> None:
+        while True:
+            busy = None
+            with contextlib.suppress(Unavailable):
+                busy = await self._try(dispatcher.dispatch, self.record.id)
+            self._leading = busy is not None
+            await _nap(self._dispatch_due, _BUSY_BEAT if busy else _IDLE_BEAT)
+
+    async def _gpu_loop(self) -> None:
+        swept = time.monotonic()
+        while True:
+            self.record.ram_free_mib = host.free_ram_mib() if self.record.cards and self._live_runs else 0
+            await self.gpus.refresh()
+            if time.monotonic() - swept > _SWEEP_SECONDS and any(card.neighbour for card in self.record.cards):
+                swept = time.monotonic()  # the neighbour may be what a worker that has since died left behind
+                await asyncio.to_thread(self._sweep)
+            for _ in range(round(_IDLE_GPU_SECONDS / _GPU_SECONDS)):
+                await asyncio.sleep(_GPU_SECONDS)
+                if self._live_runs:
+                    break
+
+    def _sweep(self) -> None:
+        if killed := host.sweep():
+            log.warning("Processes that an earlier worker's trials had left running were ended: %d.", killed)
+
+    def collect_later(self, study_id: int) -> None:
+        self._to_collect.add(study_id)
+        self._collect_due.set()
+
+    async def _collect_loop(self) -> None:
+        while True:
+            await self._collect_due.wait()
+            self._collect_due.clear()
+            while self._to_collect:
+                await self.call(self._collect, self._to_collect.pop())
+
+    @staticmethod
+    def _collect(link: Link, study_id: int) -> None:
+        with contextlib.suppress(KeyError):  # the study has been deleted
+            checkpoints.collect(link, study_id)

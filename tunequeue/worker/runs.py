@@ -1,0 +1,117 @@
+"""What a worker keeps for the runs that it serves: templates, reusable processes, and its refusals."""
+
+import asyncio
+import collections
+import logging
+import os
+import socket
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tunequeue.policy.outcomes import Ending
+from tunequeue.policy.records import Attempt, Decline, Run
+from tunequeue.trial.wire import Order
+from tunequeue.worker.templates import Template, TrialProcess
+
+log = logging.getLogger("tunequeue")
+
+_DECLINE_SECONDS = 60  # then it tries again, as the missing package may have been installed
+_KEEP_SECONDS = 2
+_EXIT_SECONDS = 10
+_MOST_FALSE_STARTS = 5
+
+
+class _Kept(NamedTuple):
+    attempt: Attempt  # its last
+    since: float
+
+
+class Runs:
+    def __init__(self, url: str, scratch: Path) -> None:
+        self._url, self._scratch = url, scratch
+        self._templates: dict[str, Template] = {}
+        self._living: list[Template] = []  # also those that are closing
+        self._kept: dict[TrialProcess, _Kept] = {}
+        self._leaving: dict[TrialProcess, _Kept] = {}
+        self._declined: dict[str, tuple[Decline, float]] = {}
+        self._false_starts: collections.Counter[str] = collections.Counter()
+
+    @property
+    def declined(self) -> dict[str, Decline]:
+        return {run: decline for run, (decline, until) in self._declined.items() if time.monotonic() < until}
+
+    def template(self, run: Run, gpus: list[str]) -> Template:
+        if run.id not in self._templates or self._templates[run.id].closing:
+            scratch = self._scratch / f"{run.id}-{os.urandom(3).hex()}"
+            scratch.mkdir(parents=True)
+            order = Order(self._url, run, str(scratch), socket.gethostname(), os.getcwd())
+            self._templates[run.id] = Template(order, gpus, self._pids)
+            self._living.append(self._templates[run.id])
+        return self._templates[run.id]
+
+    def _pids(self) -> set[int]:
+        return {template.process.pid for template in self._living if template.process.returncode is None}
+
+    def note_start(self, run: Run, ending: Ending, had_trial: bool) -> None:
+        """Decline the run if this worker cannot load it, or keeps dying before it gets to a trial."""
+        died_early = not had_trial and ending.kind in ("crashed", "lost", "timeout", "error")
+        self._false_starts[run.id] = self._false_starts[run.id] + 1 if died_early else 0
+        if self._false_starts[run.id] >= _MOST_FALSE_STARTS:
+            message = f"its process fails before any trial begins: {ending.message}"
+            ending = Ending("declined", message, ending.traceback, hopeless=True)
+        if ending.kind == "declined":
+            if run.id not in self.declined:
+                log.warning("Declined %r: %s\n%s", run.study_name, ending.message, ending.traceback)
+            decline = Decline(ending.message, ending.hopeless, ending.error, ending.traceback)
+            self._declined[run.id] = decline, time.monotonic() + _DECLINE_SECONDS
+
+    def keep(self, process: TrialProcess, attempt: Attempt) -> None:
+        self._kept[process] = _Kept(attempt, time.monotonic())
+
+    def kept_on(self, card: str) -> list[TrialProcess]:
+        waiting = self._kept | self._leaving
+        return [
+            process for process, kept in waiting.items() if card in kept.attempt.cards and not process.gone.is_set()
+        ]
+
+    async def reuse(self, attempt: Attempt) -> TrialProcess | None:
+        """A kept process that suits the attempt. Failing that, those on its cards go, to free their memory."""
+        for process, (last, _) in list(self._kept.items()):
+            suits = (last.run, last.cards, last.need) == (attempt.run, attempt.cards, attempt.need)
+            if suits and not attempt.need.alone and not process.gone.is_set():
+                del self._kept[process]
+                return process
+        for process in {process for card in attempt.cards for process in self.kept_on(card)}:
+            self._dismiss(process)
+            await process.gone.wait()
+        return None
+
+    def _dismiss(self, process: TrialProcess) -> None:
+        if kept := self._kept.pop(process, None):
+            self._leaving[process] = kept._replace(since=time.monotonic())
+            process.channel.close()
+
+    def tidy(self, live_runs: set[str], in_use: set[str]) -> None:
+        now = time.monotonic()
+        for process, kept in list(self._kept.items()):
+            if kept.attempt.run not in live_runs or now - kept.since > _KEEP_SECONDS:
+                self._dismiss(process)
+        self._leaving = {process: kept for process, kept in self._leaving.items() if not process.gone.is_set()}
+        for process, kept in self._leaving.items():
+            if now - kept.since > _EXIT_SECONDS:
+                process.kill()
+        busy = in_use | {kept.attempt.run for kept in self._leaving.values()}
+        for run in [
+            run for run in self._templates if run not in busy and (run not in live_runs or run in self.declined)
+        ]:
+            self._templates.pop(run).close()
+        for run in self._false_starts.keys() - live_runs:
+            del self._false_starts[run]
+            self._declined.pop(run, None)
+        self._living = [template for template in self._living if not template.gone.is_set()]
+
+    async def close(self) -> None:
+        while self._living:
+            self.tidy(set(), set())
+            await asyncio.sleep(0.005)
