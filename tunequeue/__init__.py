@@ -1,0 +1,63 @@
+"""Hyperparameter search on every GPU you have.
+
+The names here are the public API. The modules below them may change in any release.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from tunequeue.errors import OptionError, PoolError, ShippingError, TrialError, TunequeueError
+from tunequeue.version import __version__
+
+if sys.platform == "win32":
+    raise ImportError("tunequeue does not run on native Windows. Install it within WSL2, where the GPUs work too.")
+
+if TYPE_CHECKING:
+    from tunequeue.run import Run, RunStatus
+    from tunequeue.steering import drain, undrain
+    from tunequeue.storage import Storage
+    from tunequeue.study import Study, create_study, delete_study, load_study
+    from tunequeue.trial.context import current, load_checkpoint, log, save_checkpoint
+
+# Imported when first used, so that the command line and the worker do not pay for Optuna.
+_HOMES = {
+    "run": ("Run", "RunStatus"),
+    "steering": ("drain", "undrain"),
+    "storage": ("Storage",),
+    "study": ("Study", "create_study", "delete_study", "load_study"),
+    "trial.context": ("current", "load_checkpoint", "log", "save_checkpoint"),
+}
+
+__all__ = [
+    "OptionError",
+    "PoolError",
+    "Run",
+    "RunStatus",
+    "ShippingError",
+    "Storage",
+    "Study",
+    "TrialError",
+    "TunequeueError",
+    "__version__",
+    "create_study",
+    "current",
+    "delete_study",
+    "drain",
+    "load_checkpoint",
+    "load_study",
+    "log",
+    "save_checkpoint",
+    "undrain",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"tunequeue.{module}"), name)
+    raise AttributeError(f"module 'tunequeue' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

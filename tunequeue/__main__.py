@@ -1,0 +1,3 @@
+from tunequeue.cli import main
+
+main()

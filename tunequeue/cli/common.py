@@ -1,0 +1,73 @@
+"""What the commands share: their flags, their way to the pool, and their tables."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tunequeue.text import short
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
+    from tunequeue.connection import Connection
+
+Url = Annotated[
+    str | None,
+    typer.Option(envvar="TUNEQUEUE_URL", metavar="URL", help="The pool's Redis. Default: this folder's local pool."),
+]
+PasswordFile = Annotated[
+    Path | None, typer.Option(envvar="TUNEQUEUE_PASSWORD_FILE", metavar="PATH", help="A file that holds its password.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+StudyName = Annotated[str, typer.Argument(metavar="STUDY", show_default=False)]
+TrialNumber = Annotated[int | None, typer.Argument(metavar="[TRIAL]", min=0, show_default=False)]
+
+
+def reach(url: str | None, password_file: Path | None, create: bool = False) -> "Connection":
+    """A connection that reports an outage at once, where a script would wait for it to pass."""
+    from tunequeue.connection import connect
+
+    connection = connect(url, password_file, create)
+    return connection._replace(link=connection.link.hurried())
+
+
+def has_pool(url: str | None) -> bool:
+    from tunequeue.local import pool
+
+    return bool(url) or pool.exists(Path.cwd())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are given as text."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(_finite(value), indent=2))
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = (Column(Text(short(heading)), overflow="fold") for heading in headings)
+    made = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        made.add_row(*(Text("" if cell is None else short(cell)) for cell in row))
+    return made

@@ -1,0 +1,206 @@
+"""Commands that run parts of a pool: worker, up, down and dashboard."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import typer
+
+from tunequeue.cli.common import PasswordFile, Url, has_pool, reach
+from tunequeue.errors import OptionError, PoolError, TunequeueError
+from tunequeue.text import count, plain
+
+_DOWN_SECONDS = 120
+
+
+def _flag(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(f"--{name}", envvar=f"TUNEQUEUE_{name.upper().replace('-', '_')}", help=help, **more)
+
+
+def _labels(given: list[str]) -> dict[str, str]:
+    labels = {}
+    for label in (part for text in given for part in text.split(",") if part):
+        name, _, value = label.partition("=")
+        if not (name and value):
+            raise OptionError(f"--label {label!r} cannot be used. Give NAME=VALUE, as in --label site=lab.")
+        labels[name] = value
+    return labels
+
+
+def _address(listen: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(listen)), 6379
+    with contextlib.suppress(ValueError, OSError):
+        parts = urlsplit(f"//{listen}")
+        if parts.hostname:
+            return str(socket.getaddrinfo(parts.hostname, None)[0][4][0]), parts.port or 6379
+    raise OptionError(
+        f"--listen {listen!r} cannot be used. Give an address of this host, as in 0.0.0.0 or 0.0.0.0:6380."
+    )
+
+
+def worker(
+    url: Url = None,
+    password_file: PasswordFile = None,
+    name: Annotated[str | None, _flag("name", "Its name in `status` and `drain`. Default: the host's.")] = None,
+    devices: Annotated[str | None, _flag("devices", "Only these GPUs, by index or UUID, as in 0,2.")] = None,
+    max_trials_per_gpu: Annotated[
+        int | None, _flag("max-trials-per-gpu", "A ceiling, whatever a run asks.", min=1)
+    ] = None,
+    use_active_gpu: Annotated[bool, _flag("use-active-gpu", "Also use GPUs that others are computing on.")] = False,
+    cpu_slots: Annotated[int | None, _flag("cpu-slots", "CPU trials at once. Default: its cores.", min=0)] = None,
+    label: Annotated[list[str] | None, _flag("label", "For `where=`; may be repeated.", metavar="K=V")] = None,
+    lost_after: Annotated[
+        float, _flag("lost-after", "Seconds of silence before its trials go on elsewhere.", min=2, max=1e6)
+    ] = 30,
+    grace: Annotated[float, _flag("grace", "Seconds for trials to reach a save after SIGTERM.", min=0)] = 30,
+    lifeline: Annotated[bool, typer.Option("--lifeline", hidden=True)] = False,
+    owner: Annotated[str, typer.Option(hidden=True)] = "",
+    listen: Annotated[str | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Add this host's GPUs and cores to a pool."""
+    import asyncio
+
+    from tunequeue.worker.config import Config
+    from tunequeue.worker.daemon import Daemon
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("tunequeue").setLevel(logging.INFO)
+    labels = _labels(label or [])
+    config = Config(name, devices, max_trials_per_gpu, use_active_gpu, cpu_slots, labels, lost_after, grace, owner)
+    connection = reach(url, password_file, create=True)
+    if listen and connection.local:
+        connection.local.listen(*_address(listen))
+    parent = os.getppid()
+
+    def released() -> bool:
+        # A child that the script forked may hold the lifeline open after the script has gone.
+        return bool(owner) and (os.getppid() != parent or bool(select.select([0], [], [], 0)[0]))
+
+    def joined() -> None:
+        if lifeline:
+            with contextlib.suppress(OSError):
+                os.write(0, b".")
+
+    try:
+        asyncio.run(Daemon(connection.link, config, released).serve(joined))
+    finally:
+        if listen and connection.local:
+            connection.local.stop_listening()
+
+
+def _refuse_url(url: str | None, command: str) -> None:
+    if url:
+        advice = "Unset TUNEQUEUE_URL and leave out --url, or join that pool with `tunequeue worker`."
+        raise OptionError(f"`{command}` is for this folder's own Redis, and a URL names another. {advice}")
+
+
+def up(
+    listen: Annotated[str | None, _flag("listen", "Let other hosts join.", metavar="ADDRESS[:PORT]")] = None,
+    url: Url = None,
+    password_file: PasswordFile = None,
+) -> None:
+    """Keep this folder's Redis and a worker running in the background."""
+    from tunequeue.local.workers import LocalWorker
+    from tunequeue.store import upkeep
+
+    _refuse_url(url, "up")
+    address = _address(listen) if listen else None
+    link, local = reach(None, None, create=True)
+    assert local
+    if any(not w.owner and w.host == socket.gethostname() for w in upkeep.tidy_pool(link).workers):
+        if address:
+            local.listen(*address)
+        print("This folder's pool is up already.")
+    else:
+        started = LocalWorker(local, *(["--listen", listen] if listen else []))
+        started.wait_until_joined()
+        own = next(w for w in upkeep.tidy_pool(link).workers if w.process.pid == started.process.pid)
+        print(f"The pool is up, with {count(len(own.cards), 'GPU')} and {count(own.cpu_slots, 'CPU slot')}.")
+        if own.problem:
+            print(f"No GPU can be used: {own.problem}.")
+        print(f"Scripts in this folder use it until `tunequeue down`. The worker's log is {plain(started.log)}.")
+    if address:
+        host = socket.gethostname() if ipaddress.ip_address(address[0]).is_unspecified else address[0]
+        host = f"[{host}]" if ":" in host else host
+        print(f"\nTo add a host, copy {plain(local.password_file)} to it as redis-password, and run there:\n")
+        print(f"    tunequeue worker --url redis://{host}:{address[1]} --password-file redis-password\n")
+        print("Whoever has that password can run code on every worker. The traffic is not encrypted.")
+
+
+def down(url: Url = None, password_file: PasswordFile = None) -> None:
+    """Stop this folder's background workers, and its Redis. Studies are kept."""
+    from tunequeue import processes
+    from tunequeue.store import upkeep
+
+    _refuse_url(url, "down")
+    if not has_pool(None):
+        print("This folder has no pool.")
+        return
+    link, local = reach(None, None)
+    assert local
+    pool = upkeep.tidy_pool(link)
+    attended = {run.owner for run in pool.runs if run.attached and run.owner}
+    here = [w for w in pool.workers if w.process.machine == processes.machine() and w.owner not in attended]
+    for one in here:
+        processes.send_signal(one.process.pid, signal.SIGTERM)
+    if any(attempt.worker == one.id for attempt in pool.attempts for one in here):
+        print("Waiting for trials to reach their next save.", flush=True)
+    deadline = time.monotonic() + _DOWN_SECONDS
+    while waited := [one for one in here if not processes.known_dead(one.process)]:
+        if time.monotonic() > deadline:
+            raise PoolError(
+                f"The worker with pid {waited[0].process.pid} is still leaving. Run this again not to wait."
+            )
+        time.sleep(0.05)
+    local.stop_listening()
+    if any(run.attached for run in upkeep.tidy_pool(link).runs):
+        print("A script is still running in this folder. Redis stops when it ends.")
+    else:
+        print("The pool is down. Its studies are kept.")
+
+
+def dashboard(
+    url: Url = None,
+    password_file: PasswordFile = None,
+    host: Annotated[
+        str, typer.Option(envvar="TUNEQUEUE_DASHBOARD_HOST", help="The address to serve on.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="TUNEQUEUE_DASHBOARD_PORT", min=0, max=65535)] = 8080,
+) -> None:
+    """Serve the Optuna dashboard over all the pool's studies."""
+    import socketserver
+    from wsgiref import simple_server
+
+    try:
+        import optuna_dashboard
+    except ModuleNotFoundError:
+        raise TunequeueError("The dashboard is an extra. Install it with `pip install optuna-dashboard`.") from None
+    from tunequeue.storage import Storage
+
+    class Server(socketserver.ThreadingMixIn, simple_server.WSGIServer):
+        daemon_threads = True
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    class QuietHandler(simple_server.WSGIRequestHandler):
+        def log_message(self, format: str, *args: Any) -> None:
+            pass
+
+    site = optuna_dashboard.wsgi(Storage._over(reach(url, password_file, create=True)))
+    try:
+        server = simple_server.make_server(host, port, site, Server, QuietHandler)
+    except OSError as error:
+        raise OptionError(f"Cannot serve on {host}, port {port}: {error}. Give another --host or --port.") from None
+    if not ipaddress.ip_address(server.socket.getsockname()[0]).is_loopback:
+        print("Warning: the dashboard has no login. Whoever reaches it can change and delete studies.", file=sys.stderr)
+    print(f"The dashboard is at http://{f'[{host}]' if ':' in host else host}:{server.server_port}/", flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        server.serve_forever()

@@ -1,0 +1,282 @@
+"""Commands that show results: studies, trials, best, logs; and delete."""
+
+import codecs
+import contextlib
+import csv
+import re
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tunequeue.cli.common import (
+    Json,
+    PasswordFile,
+    StudyName,
+    TrialNumber,
+    Url,
+    console,
+    has_pool,
+    print_json,
+    reach,
+    table,
+)
+from tunequeue.errors import OptionError, TunequeueError
+from tunequeue.text import count, duration, plain, short
+
+if TYPE_CHECKING:
+    from optuna.trial import FrozenTrial
+
+    from tunequeue.study import Study
+
+_FOLLOW_SECONDS = 0.3
+_COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def open_study(name: str, url: str | None, password_file: Path | None) -> "Study":
+    from tunequeue.storage import Storage
+    from tunequeue.study import load_study
+
+    return load_study(study_name=name, storage=Storage._over(reach(url, password_file)))
+
+
+def _describe(trial: "FrozenTrial") -> dict[str, Any]:
+    return {
+        "number": trial.number,
+        "state": trial.state.name,
+        "outcome": trial.user_attrs.get("tunequeue:outcome"),
+        "values": trial.values,
+        "params": trial.params or trial.system_attrs.get("fixed_params", {}),
+        "seconds": trial.duration.total_seconds() if trial.duration else None,
+        "user_attrs": trial.user_attrs,
+    }
+
+
+def _best_trials(study: "Study") -> list["FrozenTrial"]:
+    with contextlib.suppress(ValueError):
+        return study.best_trials if len(study.directions) > 1 else [study.best_trial]
+    return []
+
+
+def studies(url: Url = None, password_file: PasswordFile = None, as_json: Json = False) -> None:
+    """List the studies."""
+    from tunequeue.storage import Storage
+    from tunequeue.store import catalog, upkeep
+    from tunequeue.study import Study
+
+    found: list[dict[str, Any]] = []
+    if has_pool(url):
+        connection = reach(url, password_file)
+        running = {run.study for run in upkeep.tidy_pool(connection.link).runs}
+        for entry in catalog.all_studies(connection.link):
+            best = _best_trials(Study(entry.name, Storage._over(connection))) if len(entry.signs) == 1 else []
+            found.append(
+                {
+                    "name": entry.name,
+                    "directions": ["minimize" if sign > 0 else "maximize" for sign in entry.signs],
+                    "trials": entry.trials,
+                    "finished": entry.finished,
+                    "best_value": best[0].value if best else None,
+                    "running": entry.id in running,
+                }
+            )
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = (
+            [
+                s["name"],
+                ", ".join(s["directions"]),
+                s["trials"],
+                s["finished"],
+                s["best_value"],
+                "running" * s["running"],
+            ]
+            for s in found
+        )
+        console().print(table(["STUDY", "DIRECTION", "TRIALS", "FINISHED", "BEST", ""], rows))
+    else:
+        print("There is no study yet.")
+
+
+def _history(study: "Study") -> Iterator[dict[str, Any]]:
+    from tunequeue.store import logs as stored
+
+    for trial in study.get_trials(deepcopy=False):
+        curves = stored.curves(study._link, study._id, trial.number)
+        for step in sorted({*trial.intermediate_values, *curves}):
+            value = trial.intermediate_values.get(step)
+            yield {"number": trial.number, "step": step, "value": value, "metrics": curves.get(step, {})}
+
+
+def _grid(records: list[dict[str, Any]], fixed: Sequence[str], nested: str) -> tuple[list[str], list[list[Any]]]:
+    """Headings and rows, with a column for each name in the `nested` field."""
+    names = list(dict.fromkeys(name for record in records for name in record[nested]))
+    headings = [*fixed, *(f"{nested}.{name}" if name in fixed else name for name in names)]
+    return headings, [[*(r[field] for field in fixed), *map(r[nested].get, names)] for r in records]
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet takes text that begins like a formula for one."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = plain(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def trials(
+    study: StudyName,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    history: Annotated[bool, typer.Option("--history", help="A row for each step, with the logged metrics.")] = False,
+    url: Url = None,
+    password_file: PasswordFile = None,
+    as_json: Json = False,
+) -> None:
+    """List a study's trials."""
+    if as_csv and as_json:
+        raise OptionError("--csv and --json exclude each other. Give one of them.")
+    opened = open_study(study, url, password_file)
+    records = list(_history(opened) if history else map(_describe, opened.get_trials(deepcopy=False)))
+    if as_json:
+        print_json(records)
+        return
+    if history:
+        headings, rows = _grid(records, ["number", "step", "value"], "metrics")
+    else:
+        several = len(opened.directions)
+        values = ["value"] if several == 1 else [f"value_{place}" for place in range(several)]
+        for record in records:
+            record |= dict(zip(values, record["values"] or [None] * several, strict=True))
+            if not as_csv and record["seconds"] is not None:
+                record["seconds"] = round(record["seconds"], 1)
+        headings, rows = _grid(records, ["number", "state", "outcome", *values, "seconds"], "params")
+    if as_csv:
+        csv.writer(sys.stdout, lineterminator="\n").writerows(map(_cell, row) for row in (headings, *rows))
+    else:
+        console().print(table(headings, rows))
+
+
+def best(
+    study: StudyName,
+    checkpoint: Annotated[Path | None, typer.Option(metavar="PATH", help="Also write its checkpoint here.")] = None,
+    url: Url = None,
+    password_file: PasswordFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show the best trial, or with several objectives, the Pareto front."""
+    opened = open_study(study, url, password_file)
+    found, several = _best_trials(opened), len(opened.directions) > 1
+    if not found:
+        raise TunequeueError(f"{study!r} has no complete, feasible trial yet. `tunequeue trials` shows how it stands.")
+    if checkpoint and several:
+        raise OptionError("With several objectives no one trial is best. Use study.load_checkpoint(trial=NUMBER).")
+    if checkpoint:
+        _write_checkpoint(opened, found[0].number, checkpoint)
+    if as_json:
+        print_json(list(map(_describe, found)) if several else _describe(found[0]))
+        return
+    for trial in found:
+        took = f", in {duration(trial.duration.total_seconds())}" if trial.duration else ""
+        print(f"Trial {trial.number}: {', '.join(map(short, trial.values))}{took}")
+        for name, value in trial.params.items():
+            print(f"  {plain(name)} = {plain(repr(value))}")
+    if checkpoint:
+        print(f"Its checkpoint is in {plain(checkpoint)}.")
+
+
+def _write_checkpoint(study: "Study", number: int, target: Path) -> None:
+    from tunequeue.shipping import checkpoint_files
+    from tunequeue.store import checkpoints
+
+    if target.exists():
+        raise OptionError(f"{str(target)!r} exists already. Give a new path for the checkpoint.")
+    kind, file = checkpoints.fetch(study._link, study._id, number)
+    try:
+        with file, tempfile.TemporaryDirectory(dir=target.absolute().parent) as folder:
+            if kind == "object":  # not unpickled: that would need the script's classes
+                copy = Path(folder) / "checkpoint"
+                with copy.open("wb") as output:
+                    shutil.copyfileobj(file, output, 2**22)
+            else:
+                copy = checkpoint_files.read(file, kind, lambda: Path(folder))
+            copy.rename(target)
+    except OSError as error:
+        raise OptionError(f"Cannot write {str(target)!r}: {error.strerror}. Give another path.") from None
+
+
+class _LogReader:
+    def __init__(self, study: "Study") -> None:
+        self._study = study
+        self._offsets: dict[int, int] = {}
+        self._decoders: dict[int, codecs.IncrementalDecoder] = {}
+        self._complete: set[int] = set()
+
+    def news(self, chosen: list["FrozenTrial"]) -> Iterator[tuple[int, str]]:
+        from tunequeue.store import logs as stored
+
+        for trial in chosen:
+            if (number := trial.number) not in self._complete:
+                data, self._offsets[number] = stored.read(
+                    self._study._link, self._study._id, number, self._offsets.get(number, 0)
+                )
+                decoder = self._decoders.setdefault(number, codecs.getincrementaldecoder("utf-8")("replace"))
+                if trial.state.is_finished():
+                    self._complete.add(number)
+                if text := decoder.decode(data, final=number in self._complete):
+                    yield number, text
+
+
+def logs(
+    study: StudyName,
+    trial: TrialNumber = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the trial or the run ends.")] = False,
+    url: Url = None,
+    password_file: PasswordFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a trial has printed, or all of a study's trials."""
+    if follow and as_json:
+        raise OptionError("--follow and --json exclude each other. Give one of them.")
+    opened = open_study(study, url, password_file)
+    reader, heading = _LogReader(opened), trial
+    while True:
+        going_on = follow and bool(opened.runs())
+        chosen = [one for one in opened.get_trials(deepcopy=False) if trial in (None, one.number)]
+        if trial is not None and not chosen and not going_on:
+            raise KeyError(f"{study!r} has no trial {trial}. `tunequeue trials` lists them.")
+        if as_json:
+            print_json([{"number": number, "output": text} for number, text in reader.news(chosen)])
+            return
+        for number, text in reader.news(chosen):
+            if number != heading:
+                print(f"{'' if heading is None else chr(10)}==> trial {number} <==")
+                heading = number
+            print(plain(_COLOUR_OR_CURSOR.sub("", text), keep="\n\r\t"), end="", flush=True)
+        if not going_on or (trial is not None and chosen and chosen[0].state.is_finished()):
+            return
+        time.sleep(_FOLLOW_SECONDS)
+
+
+def delete(
+    study: StudyName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    url: Url = None,
+    password_file: PasswordFile = None,
+) -> None:
+    """Delete a study, with its logs and checkpoints."""
+    opened = open_study(study, url, password_file)
+    size = count(len(opened.get_trials(deepcopy=False)), "trial")
+    if not yes:
+        try:
+            agreed = typer.confirm(f"Delete {study!r} and its {size}, for good?")
+        except typer.Abort:
+            agreed = False
+        if not agreed:
+            raise TunequeueError("Nothing was deleted. Answer yes, or give --yes.")
+    opened._storage.delete_study(opened._id)
+    print(f"Deleted {study!r} and its {size}.")
