@@ -1,0 +1,59 @@
+import os
+
+import pytest
+from lab import Lab
+
+# Nothing of the developer's own pool or GPUs may reach a test.
+for name in [name for name in os.environ if name.startswith("TUNEQUEUE_")]:
+    del os.environ[name]
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("markexpr") != "gpu":
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a real GPU: run `make test-gpu`"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hide_real_gpus(request, tmp_path_factory):
+    """On a host with GPUs, workers get an NVML that finds none, unless a test gives them fake ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("markexpr") != "gpu":
+            patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+            if os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg"):
+                for name, value in Lab(tmp_path_factory.mktemp("no-gpus")).gpus(0).env.items():
+                    patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    lab = Lab(tmp_path)
+    monkeypatch.chdir(lab.project)
+    yield lab
+    print(lab.logs())  # pytest shows it if the test has failed
+    lab.close()
+
+
+@pytest.fixture
+def board(lab):
+    return lab.board
+
+
+@pytest.fixture(scope="session")
+def shared_lab(tmp_path_factory, hide_real_gpus):
+    lab = Lab(tmp_path_factory.mktemp("shared"))
+    lab.worker("--cpu-slots", 4, "--name", "shared")
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def pool(lab, shared_lab):
+    """A lab whose Redis already has a worker with four CPU slots. For tests that do the pool no harm."""
+    lab.redis = shared_lab.redis
+    yield lab
+    print(shared_lab.logs())
+    for run in lab.snapshot().runs:
+        lab.link.call("steer", run=run.id, action="interrupt", grace=0)
