@@ -39,7 +39,10 @@ _OUT_OF_MEMORY = (
     "oom when allocating tensor",  # TensorFlow
     "resourceexhaustederror: failed to allocate memory",
     "failed to allocate memory [op:",
-    "resource_exhausted: out of memory",  # JAX
+    "failed to allocate memory\n\t [[",
+    "dst tensor is not initialized",
+    "out of memory while trying to allocate",  # JAX, and XLA within TensorFlow
+    "resource_exhausted: out of memory",
     "resource_exhausted: failed to allocate",
     "torch.outofmemoryerror",
     "cuda.memory.outofmemoryerror",  # CuPy
@@ -97,7 +100,8 @@ class Verdict(Record):
 def classify_error(descriptions: list[str], on_gpu: bool) -> Kind:
     """`descriptions` are "type: message" for an exception and for all that it wraps."""
     text = "\n".join(descriptions).lower()
-    if on_gpu and any(sign in text for sign in _OUT_OF_MEMORY):
+    in_ram = "by allocator cpu" in text  # TensorFlow has the same words for both kinds of memory
+    if on_gpu and not in_ram and any(sign in text for sign in _OUT_OF_MEMORY):
         return "out_of_memory"
     if on_gpu and any(sign in text for sign in _GPU_FAULTS):
         return "gpu_fault"
