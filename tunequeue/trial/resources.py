@@ -13,6 +13,9 @@ import threadpoolctl
 from tunequeue.policy.records import Attempt
 from tunequeue.trial.wire import THREAD_VARIABLES, Assignment
 
+# Left alone, TensorFlow and JAX take most of each card that they see, also in a template that only imports them.
+MEMORY_ON_DEMAND = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_JAX_LIMITS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # it refuses to start if both are set
 _CONTEXT_MIB = 500  # what CUDA itself holds beside torch's allocator, roughly
 _PROBE_SECONDS = 30
 
@@ -34,14 +37,16 @@ def confine(assignment: Assignment) -> None:
         thread_pools().limit(limits=int(threads))
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(int(threads))
-    if attempt.cards and (attempt.share < 1 or assignment.order.run.gpus == "auto"):
-        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if assignment.memory_fraction < 1:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{assignment.memory_fraction:.3f}")
-        torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_available():
-            torch.cuda.set_per_process_memory_fraction(assignment.memory_fraction)
+        _limit_memory(assignment.memory_fraction, chosen)
+
+
+def _limit_memory(fraction: float, chosen: dict[str, str]) -> None:
+    if chosen.keys().isdisjoint(_JAX_LIMITS):
+        os.environ[next((name for name in _JAX_LIMITS if name in os.environ), _JAX_LIMITS[0])] = f"{fraction:.3f}"
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(fraction)
 
 
 def device(attempt: Attempt) -> str:

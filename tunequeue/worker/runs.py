@@ -9,8 +9,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from tunequeue.policy.outcomes import Ending
 from tunequeue.policy.records import Attempt, Decline, Run
+from tunequeue.trial.resources import MEMORY_ON_DEMAND
 from tunequeue.trial.wire import Order
 from tunequeue.worker.templates import Template, TrialProcess
 
@@ -45,6 +48,7 @@ class Runs:
         if run.id not in self._templates or self._templates[run.id].closing:
             scratch = self._scratch / f"{run.id}-{os.urandom(3).hex()}"
             scratch.mkdir(parents=True)
+            run = msgspec.structs.replace(run, env=MEMORY_ON_DEMAND | run.env) if gpus else run
             order = Order(self._url, run, str(scratch), socket.gethostname(), os.getcwd())
             self._templates[run.id] = Template(order, gpus, self._pids)
             self._living.append(self._templates[run.id])
