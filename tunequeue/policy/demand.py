@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from tunequeue.policy.records import Pool, Run, Worker
+from tunequeue.policy.seats import Seat, has_labels
 from tunequeue.text import count
 
 _CLOSED = {
@@ -81,11 +82,17 @@ def gpus_wanted(worker: Worker, pool: Pool) -> tuple[bool, int]:
     """Whether any run could use the worker's GPUs, and the most that one trial now waits for (0: none waits)."""
     under_way, active, width = promised(pool), False, 0
     for run in pool.runs:
-        if serves(worker, run) and run.gpus != 0 and run.id not in worker.declined:
+        cards = math.ceil(run.gpus) if isinstance(run.gpus, int | float) else 1
+        suitable = sum(
+            card.memory_mib >= run.gpu_memory_mib and has_labels(Seat(worker, card), run.where) for card in worker.cards
+        )
+        if serves(worker, run) and 0 < cards <= suitable and run.id not in worker.declined:
             active = True
-            cards = math.ceil(run.gpus) if isinstance(run.gpus, int | float) else 1
             wanted = demand(run, pool, under_way[run.study])
-            if (wanted.resumed or wanted.fresh) and cards <= len(worker.cards):
+            arriving = any(
+                a.run == run.id and a.worker == worker.id and a.id not in worker.usage for a in pool.attempts
+            )
+            if wanted.resumed or wanted.fresh or arriving:
                 width = max(width, cards)
     return active, width
 

@@ -24,13 +24,13 @@ class Evidence:
         return HEADROOM * self._gpu_mib if self.measured else None
 
 
-def room_for(before: int, warm: int, utilization: int | None) -> int:
+def room_for(before: int, training: int, utilization: int | None) -> int:
     """How many trials a card may hold: one more than are training on it, until it is saturated."""
-    if not warm:
+    if not training:
         return before
     if utilization is not None and utilization >= SATURATED_PERCENT:
-        return min(before, warm)
-    return max(before, warm + 1)
+        return min(before, training)
+    return max(before, training + 1)
 
 
 def would_fit(peaks_mib: list[int], card_mib: int) -> int:

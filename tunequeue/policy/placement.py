@@ -55,6 +55,12 @@ class _Line:
     held: float = 0  # GPUs, or CPU slots
     served: float = 0
 
+    @property
+    def place(self) -> tuple[int, bool, float, float]:
+        """A trial that needs a card to itself goes before its equals, who would keep refilling the card."""
+        alone = bool(self.resumed) and self.run.waiting[self.resumed[0]].alone
+        return -self.run.priority, not alone, round(self.held, 6), self.served
+
 
 class _Reservation(NamedTuple):
     line: _Line
@@ -94,7 +100,8 @@ class _Planner:
             gpus = 1.0 if any(seats.has_labels(seat, run.where) for seat in sound) else 0.0
         wanted = demand(run, self._pool, self._under_way[run.study])
         self._plan.waits[run.id] = Wait(wanted.reason, wanted.notable)
-        return _Line(run, Ask(run, gpus, Evidence(run, running)), wanted.resumed, wanted.fresh, 0, run.served)
+        resumed = sorted(wanted.resumed, key=lambda number: not run.waiting[number].alone)
+        return _Line(run, Ask(run, gpus, Evidence(run, running)), resumed, wanted.fresh, 0, run.served)
 
     def _seat_attempts(self) -> None:
         for attempt in self._pool.attempts:
@@ -111,7 +118,7 @@ class _Planner:
     def plan(self) -> Plan:
         explained: set[str] = set()
         while lines := [line for line in self._lines.values() if line.resumed or self._has_fresh(line)]:
-            line = min(lines, key=lambda line: (-line.run.priority, round(line.held, 6), line.served))
+            line = min(lines, key=lambda line: line.place)
             ask = self._next_ask(line)
             obstacles = self._obstacles(ask)
             open_seats = [seat for seat, obstacle in obstacles.items() if obstacle is None]
@@ -184,13 +191,19 @@ class _Planner:
     def _blocked(self, seat: Seat, line: _Line, ask: Ask) -> Obstacle | None:
         if full := self._fullness(seat, seat.tenants, ask):
             return full
-        if (kept := self._reserved.get(seat)) is None:
-            return None
+        kept = self._reserved.get(seat)
+        return Obstacle(Kind.FULL, self._kept_for(seat)) if kept and self._binds(kept, line) else None
+
+    def _binds(self, kept: _Reservation, line: _Line) -> bool:
+        claimant = kept.line
+        if claimant is line or claimant.run.priority != line.run.priority or kept.ask.need.alone:
+            return True
+        # The claimant has to wait for a trial that this run is starting there, so others may start with it.
+        tenants = (tenant for seat, other in self._reserved.items() if other is kept for tenant in seat.tenants)
+        if any(tenant.run is line.run and not tenant.attempt for tenant in tenants):
+            return False
         # Draining a card is a waste when its claimant would then hold more than the run that gave way.
-        equals = kept.line.run.priority == line.run.priority and kept.ask.number is None
-        if equals and kept.line is not line and kept.line.held > 0 and kept.line.held + kept.size > line.held:
-            return None
-        return Obstacle(Kind.FULL, self._kept_for(seat))
+        return not claimant.held or claimant.held + kept.size <= line.held
 
     def _kept_for(self, seat: Seat) -> str:
         return f"{seat.name} is kept for a waiting trial of {self._reserved[seat].line.run.study_name!r}"
@@ -227,14 +240,17 @@ class _Planner:
                 if leaving is not None:
                     options[seat] = leaving
 
-        def cost(seat: Seat) -> tuple[int, int]:
-            return sum(not tenant.saves for tenant in options[seat]), len(options[seat])
+        def cost(*chosen: Seat) -> tuple[int, float, int]:
+            leaving = [tenant for seat in chosen for tenant in options[seat]]
+            asked = [tenant for tenant in leaving if tenant.attempt not in self._plan.vacate]
+            priority = max((tenant.run.priority for tenant in asked), default=-math.inf)
+            return sum(not tenant.saves for tenant in leaving), priority, len(asked)
 
         hosts = self._per_host(sorted(options, key=cost), ask)
         hosts = [host for host in hosts if any(options[s] or s in self._after_vacating for s in host)]
         if not hosts:
             return False
-        for seat in min(hosts, key=lambda host: sum(cost(seat)[0] for seat in host)):
+        for seat in min(hosts, key=lambda host: cost(*host)):
             staying = [t for t in self._after_vacating.get(seat, seat.tenants) if t not in options[seat]]
             self._after_vacating[seat] = [*staying, Tenant(line.run, ask.share_of(seat.card))]
             self._plan.vacate.update(tenant.attempt for tenant in options[seat])
@@ -258,8 +274,8 @@ class _Planner:
         """Keep the emptiest cards from filling up again, so that small trials cannot starve a large one."""
         free = [seat for seat in self._within_reach(obstacles) if seat.card and seat not in self._reserved]
         hosts = self._per_host(sorted(free, key=lambda seat: seat.load), ask)
-        for seat in min(hosts, key=lambda host: sum(seat.load for seat in host), default=[]):
-            self._reserved[seat] = _Reservation(line, ask, ask.share_of(seat.card) * ask.cards)
+        if kept := min(hosts, key=lambda host: sum(seat.load for seat in host), default=None):
+            self._reserved |= dict.fromkeys(kept, _Reservation(line, ask, ask.share_of(kept[0].card) * ask.cards))
 
     def _explain(self, line: _Line, ask: Ask, found: dict[Seat, Obstacle | None], making_room: bool) -> Wait:
         run = line.run

@@ -11,6 +11,7 @@ from tunequeue.policy.records import Card, Gpus, Need, Run, Usage, Worker
 from tunequeue.text import count, gib
 
 _ROUNDING = 1e-6
+_LEAST_MIB = 256  # a process that uses CUDA holds about this much before its first tensor
 
 
 class Kind(enum.IntEnum):
@@ -81,7 +82,7 @@ class Ask:
             share = 1.0 if measured is None else measured / usable
         else:
             share = self.gpus or 0
-        return min(max(share, self.run.gpu_memory_mib / usable), 1)
+        return min(max(share, max(self.run.gpu_memory_mib, _LEAST_MIB) / usable), 1)
 
 
 def cpu_slots(worker: Worker, run: Run) -> int:
