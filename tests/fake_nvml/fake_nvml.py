@@ -7,6 +7,7 @@ Each GPU is a folder DIR/<index>/ of one-line files, read at every call, so they
 
     memory_mib, name, uuid   what they say
     utilization              percent
+    utilization_error = N    the code that the query for it returns
     compute/<pid>            MiB that a CUDA process holds; given back when the process ends
     graphics/<pid>           the same for a desktop process such as Xorg
     hide_processes = 1       the process list is empty, memory still counts (as in some containers)
@@ -20,7 +21,8 @@ Each GPU is a folder DIR/<index>/ of one-line files, read at every call, so they
 
 DIR/init_error holds the code that nvmlInit returns, such as 18 for a driver that does not match its library.
 
-Only NVML is faked: CUDA stays unavailable. A function missing from nvml.c raises FunctionNotFound.
+Only NVML is faked: CUDA stays unavailable, unless `add_cuda` puts a driver with three calls beside it.
+A function missing from nvml.c raises FunctionNotFound.
 """
 
 import os
@@ -31,21 +33,39 @@ import uuid
 from pathlib import Path
 
 
+def _lay_out(gpu: Path, memory_mib: int, name: str, prefix: str) -> str:
+    for kind in ("compute", "graphics", "mps"):
+        (gpu / kind).mkdir(parents=True, exist_ok=True)
+    identity = f"{prefix}-{uuid.uuid4()}"
+    for file, text in {"memory_mib": str(memory_mib), "name": name, "uuid": identity}.items():
+        (gpu / file).write_text(text)
+    return identity
+
+
+def _compile(source: str, library: Path) -> None:
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name(source)], check=True)
+
+
 def create(folder: Path, count: int, memory_mib: int = 24576) -> dict[str, str]:
     """Lay out `count` idle GPUs and return the environment under which pynvml finds them."""
     folder = folder.resolve()
-    for index in range(count):
-        gpu = folder / str(index)
-        for kind in ("compute", "graphics"):
-            (gpu / kind).mkdir(parents=True, exist_ok=True)
-        (gpu / "memory_mib").write_text(str(memory_mib))
-        (gpu / "name").write_text("Fake RTX")
-        (gpu / "uuid").write_text(f"GPU-{uuid.uuid4()}")
     folder.mkdir(parents=True, exist_ok=True)
-    source = Path(__file__).with_name("nvml.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    for index in range(count):
+        _lay_out(folder / str(index), memory_mib, "Fake RTX", "GPU")
+    _compile("nvml.c", folder / "libnvidia-ml.so.1")
     search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
     return {"FAKE_NVML_DIR": str(folder), "LD_LIBRARY_PATH": search_path}
+
+
+def split(folder: Path, index: int, parts: int, memory_mib: int = 5120) -> list[str]:
+    """Turn a GPU into MIG devices, and return their UUIDs."""
+    (folder / str(index) / "mig").write_text(str(parts))
+    places = range(100 * (index + 1), 100 * (index + 1) + parts)
+    return [_lay_out(folder / str(place), memory_mib, "Fake RTX MIG", "MIG") for place in places]
+
+
+def add_cuda(folder: Path) -> None:
+    _compile("cuda.c", folder / "libcuda.so.1")
 
 
 if __name__ == "__main__":

@@ -135,6 +135,7 @@ int nvmlDeviceGetPciInfo_v3(void *h, Pci *out) {
 
 int nvmlDeviceGetUtilizationRates(void *h, unsigned *out) {
     REQUIRE_PRESENT(h);
+    if (number(INDEX(h), "utilization_error", OK)) return number(INDEX(h), "utilization_error", OK);
     if (INDEX(h) >= 100) return BAD_ARGUMENT; /* a MIG device has no figure of its own */
     out[0] = out[1] = number(INDEX(h), "utilization", 0);
     return OK;
@@ -145,9 +146,10 @@ int nvmlDeviceGetMemoryInfo(void *h, Memory *out) {
     int gpu = INDEX(h);
     while (number(gpu, "hang", 0)) usleep(20000);
     if (number(gpu, "no_memory_info", 0)) return NOT_SUPPORTED;
-    Process all[2 * MAX_PROCESSES];
+    Process all[3 * MAX_PROCESSES];
     unsigned count = processes(gpu, "compute", all);
     count += processes(gpu, "graphics", all + count);
+    count += processes(gpu, "mps", all + count);
     u64 total = number(gpu, "memory_mib", 0) * MIB, used = 0;
     for (unsigned i = 0; i < count; i++) used += all[i].used;
     if (used > total) used = total;

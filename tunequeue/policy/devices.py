@@ -9,6 +9,7 @@ from tunequeue.policy.records import Card
 from tunequeue.text import gib
 
 _DESKTOP_MIB = 1024  # a program that draws and computes, and holds less than this, is part of the desktop
+_DRIFT_MIB = 100  # less than any CUDA context: the desktop's memory comes and goes
 
 
 def _named(entry: str, cards: list[Card]) -> list[Card]:
@@ -31,6 +32,8 @@ def visible_devices(setting: str | None, cards: list[Card], parents: dict[str, s
         else:
             matches = [card.uuid for card in _named(entry, cards)]
             matches = matches or [uuid for uuid in gpus if entry and uuid.lower().startswith(entry.lower())]
+        if not matches and entry.startswith("GPU-") and any(card.fault for card in cards):
+            continue  # a sick GPU does not tell its UUID, and must not hide those that follow it
         if len(matches) != 1:
             break  # CUDA ignores all that follows an entry it cannot resolve
         for card in cards:
@@ -39,7 +42,7 @@ def visible_devices(setting: str | None, cards: list[Card], parents: dict[str, s
     return chosen
 
 
-def chosen_devices(setting: str, cards: list[Card]) -> list[Card]:
+def chosen_devices(setting: str, cards: list[Card], problem: str = "") -> list[Card]:
     """The cards that `--devices` names, by their index in nvidia-smi or their UUID."""
     chosen: set[str] = set()
     for entry in filter(None, map(str.strip, setting.split(","))):
@@ -47,7 +50,7 @@ def chosen_devices(setting: str, cards: list[Card]) -> list[Card]:
         matches = [card for card in cards if entry in (card.label, card.label.partition(".")[0])]
         if not matches and len(by_uuid) != 1:
             choices = ", ".join(f"{card.label} ({card.model})" for card in cards)
-            advice = f"Choose from: {choices}." if cards else "This worker sees no GPU; leave the flag out."
+            advice = f"Choose from: {choices}." if cards else f"It sees no GPU: {problem or 'leave the flag out'}."
             raise OptionError(f"--devices names GPU {entry!r}, which this worker cannot see. {advice}")
         chosen.update(card.uuid for card in matches or by_uuid)
     return [card for card in cards if card.uuid in chosen]
@@ -73,6 +76,21 @@ class Company(NamedTuple):
     foreign_mib: int = 0  # all memory that is not ours, the desktop's too
 
 
+def bare_contexts(reading: Reading, strangers: Collection[int], most: int) -> list[int]:
+    """Where ids do not match, the processes that may be `most` idle ones of ours that have started CUDA."""
+    small = [pid for pid in strangers if reading.compute[pid] < _DESKTOP_MIB and pid not in reading.graphics]
+    return sorted(small, key=reading.compute.__getitem__)[:most]
+
+
+def held_mib(reading: Reading, others: Company, pids: Collection[int], trials: int, ids_match: bool) -> int:
+    """What one of our `trials` on a card holds. Where NVML does not say, an even part of all that is ours."""
+    listed = [reading.compute[pid] for pid in pids if pid in reading.compute]
+    if ids_match and (any(listed) or not listed):
+        return sum(listed)
+    ours = (reading.used_mib or 0) - others.foreign_mib
+    return ours // trials if ours > _DRIFT_MIB else 0
+
+
 def company(
     reading: Reading,
     card_mib: int,
@@ -82,7 +100,7 @@ def company(
     harmless: Collection[int],
     ids_match: bool,
 ) -> Company:
-    """`ours` are the processes of our trials on the card; `harmless`, MPS servers and waiting scripts.
+    """`ours` are the processes of our trials on the card; `harmless`, MPS servers, templates and waiting scripts.
 
     `ids_match` is whether NVML has ever listed a process of ours. In a container it lists none, or lists
     them under the host's ids, and then a newcomer may be our own trial.

@@ -9,10 +9,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import psutil
 
+from tunequeue import processes
 from tunequeue.policy import devices, packing
 from tunequeue.policy.records import Card, Usage
 from tunequeue.worker import nvml, turns
@@ -23,6 +25,7 @@ log = logging.getLogger("tunequeue")
 
 _ANSWER_SECONDS, _START_SECONDS = 3, 20  # without persistence mode, NVML's start takes seconds for each GPU
 _SET_ASIDE_SECONDS = 600
+_LOAD_SECONDS = 1  # NVML's utilization is an average over up to this long
 _SILENT = "NVML does not answer for it"
 
 
@@ -61,6 +64,12 @@ def _is_mps_server(pid: int) -> bool:
     return False
 
 
+def _has_loaded_cuda(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return b"/libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes()
+    return False
+
+
 class _Gpu:
     def __init__(self, card: Card, handle: Any, on_change: Callable[[], None]) -> None:
         self.card, self.handle = card, handle
@@ -70,6 +79,13 @@ class _Gpu:
         self.query: asyncio.Future[devices.Reading] | None = None
         self.blamed, self.blamed_until = "", 0.0
         self.recent_pids: set[int] = set()
+        self._holding_since: dict[Occupant, float] = {}
+
+    def training(self, occupants: Collection[Occupant]) -> int:
+        """How many of them the card's utilization speaks for. Short trials may never report."""
+        now = time.monotonic()
+        self._holding_since = {o: self._holding_since.get(o, now) for o in occupants if o.usage.gpu_mib}
+        return sum(o.usage.warm or now - self._holding_since.get(o, now) >= _LOAD_SECONDS for o in occupants)
 
 
 class Gpus:
@@ -104,7 +120,7 @@ class Gpus:
         if found.cards and not cards:
             self.problem = f"CUDA_VISIBLE_DEVICES={setting} names none of this host's GPUs"
         if config.devices is not None:
-            cards = devices.chosen_devices(config.devices, cards)
+            cards = devices.chosen_devices(config.devices, cards, self.problem)
         self._gpus = {card.uuid: _Gpu(card, found.handles.get(card.uuid), self._on_change) for card in cards}
         for card in cards:
             if card.fault:
@@ -128,30 +144,37 @@ class Gpus:
 
     def _take_in(self, gpu: _Gpu, reading: devices.Reading, trees: dict[Occupant, set[int]]) -> None:
         card, ours = gpu.card, set[int]().union(*trees.values())
-        self._ids_match |= not ours.isdisjoint(reading.compute)
+        self._ids_match |= not ours.isdisjoint(reading.compute.keys() - gpu.company.strangers)
         # The driver lists a process for a moment after it has ended.
         gone, gpu.recent_pids = gpu.recent_pids - ours, ours | (gpu.recent_pids & reading.compute.keys())
-        harmless = {pid for pid in reading.compute if pid in self.callers or _is_mps_server(pid)}
         known = ours | (gone & reading.compute.keys())
+        harmless = self._harmless(reading, reading.compute.keys() - known)
         gpu.company = devices.company(
             reading, card.memory_mib, gpu.company, ours=known, harmless=harmless, ids_match=self._ids_match
         )
-        own_mib = max((reading.used_mib or 0) - gpu.company.foreign_mib, 0)
         for occupant, pids in trees.items():
-            mib = sum(reading.compute.get(pid, 0) for pid in pids) if self._ids_match else own_mib // len(trees)
+            mib = devices.held_mib(reading, gpu.company, pids, len(trees), self._ids_match)
             occupant.usage.gpu_mib = max(occupant.usage.gpu_mib, mib)
             occupant.had_neighbour |= bool(gpu.company.neighbour)
 
         fault = reading.fault or (gpu.blamed if time.monotonic() < gpu.blamed_until else "")
         if fault != card.fault:
             log.warning("GPU %s is %s.", card.label, f"set aside: {fault}" if fault else "back in use")
-        room = packing.room_for(card.room_for, sum(occupant.usage.warm for occupant in trees), reading.utilization)
+        room = packing.room_for(card.room_for, gpu.training(trees), reading.utilization)
         before = (card.fault, bool(card.neighbour), card.room_for)
         card.fault, card.neighbour, card.room_for = fault, gpu.company.neighbour, room
         card.used_mib, card.utilization, card.exclusive = (reading.used_mib, reading.utilization, reading.exclusive)
         card.foreign_mib = gpu.company.foreign_mib
         if before != (card.fault, bool(card.neighbour), card.room_for):
             self._on_change()
+
+    def _harmless(self, reading: devices.Reading, others: set[int]) -> set[int]:
+        """A waiting script holds a CUDA context and computes nothing. So may a template, by importing a library."""
+        idle = {*self.callers, *processes.children(os.getpid())} if others else set()
+        harmless = {pid for pid in others if pid in idle or _is_mps_server(pid)}
+        if not self._ids_match and (unseen := [pid for pid in others if not psutil.pid_exists(pid)]):
+            harmless.update(devices.bare_contexts(reading, unseen, sum(map(_has_loaded_cuda, idle))))
+        return harmless
 
     def is_lost(self, uuid: str) -> bool:
         """A card that NVML is merely silent about may well be training still."""
@@ -168,7 +191,7 @@ class Gpus:
         all_turns = {uuid: gpu.turn for uuid, gpu in self._gpus.items()}
         for uuid, gpu in self._gpus.items():
             usable = not gpu.card.fault and gpu.card.label not in drained
-            due = turns.is_due(uuid, all_turns, width > 1)
+            due = turns.is_due(uuid, all_turns, width)
             if not self._occupants(uuid) and (due or not (active and usable) or (gpu.turn.waiting and not width)):
                 gpu.turn.release()
                 due = False

@@ -15,14 +15,14 @@ from tunequeue import processes
 from tunequeue.policy.records import Process
 
 OWNER_VARIABLE = "TUNEQUEUE_STARTED_BY"
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _SCRATCH_PREFIX = "tunequeue-worker-"
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's group and those above it, in either version of the hierarchy."""
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 own = Path(group.lstrip("/"))

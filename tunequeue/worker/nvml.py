@@ -14,14 +14,9 @@ import pynvml
 from tunequeue.policy.devices import Reading
 from tunequeue.policy.records import Card
 
-_UNANSWERED = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_INVALID_ARGUMENT,  # what a MIG device says to a question about the whole GPU
-)
-_WORDS = {
+_FAULTS = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus; reset it or reboot the host",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset; see `nvidia-smi --gpu-reset`",
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the NVIDIA driver does not match its library; reboot the host",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded; see `nvidia-smi`",
 }
@@ -40,20 +35,20 @@ class Inventory:
     cards: list[Card] = field(default_factory=list)
     parents: dict[str, str] = field(default_factory=dict)  # of MIG devices
     handles: dict[str, Any] = field(default_factory=dict)
-    problem: str = ""
 
 
 def _explain(error: Any) -> str:
-    return _WORDS.get(error.value) or f"NVML says: {error} (error {error.value})"
+    return _FAULTS.get(error.value) or f"NVML says: {error} (error {error.value})"
 
 
 def _optional(query: Callable[..., Any], *args: object) -> Any:
+    """A sound GPU has many ways not to answer, and none of them is a reason to end its trials."""
     try:
         return query(*args)
     except pynvml.NVMLError as error:
-        if error.value in _UNANSWERED:
-            return None
-        raise
+        if error.value in _FAULTS:
+            raise
+        return None
 
 
 def _memory(handle: Any) -> Any:
@@ -130,7 +125,7 @@ def read(handle: Any) -> Reading:
 def in_cuda_order(inventory: Inventory) -> list[Card]:
     """CUDA counts the fastest GPU first, where NVML counts by the bus. Only CUDA knows which that is."""
     cards = inventory.cards
-    if len({card.model for card in cards}) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+    if len({card.model for card in cards if not card.fault}) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return cards
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     try:

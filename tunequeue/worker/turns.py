@@ -11,7 +11,8 @@ import socket
 import time
 from collections.abc import Callable
 
-_SHORTEST_TURN = 1.5  # time enough for the dispatcher to place a trial on a card that has just come
+_SHORTEST_TURN = 1.5
+_UNUSED_TURN = 10  # time enough for a busy dispatcher to place a waiting trial on a card that has just come
 
 
 class Turn:
@@ -84,15 +85,16 @@ class Turn:
                         break
 
 
-def is_due(uuid: str, turns: dict[str, Turn], wide: bool) -> bool:
-    """Whether our turn on a card is over. `wide`: a trial of ours waits for several cards at once.
+def is_due(uuid: str, turns: dict[str, Turn], width: int) -> bool:
+    """Whether our turn on a card is over. `width`: the most cards that a waiting trial of ours needs, or 0.
 
     Cards are gathered in the order of their names, so two pools never hold one each and wait for the other's.
     """
-    turn = turns[uuid]
+    turn, now = turns[uuid], time.monotonic()
     if not turn.asked_for:
         return False
-    if wide and not turn.used and not any(other.waiting for name, other in turns.items() if name < uuid):
-        latest = max(other.since for other in turns.values())
-        return not any(other.waiting for other in turns.values()) and time.monotonic() - latest > _SHORTEST_TURN
-    return time.monotonic() - turn.since > _SHORTEST_TURN
+    awaited = [name for name, other in turns.items() if other.waiting] if width > 1 else []
+    if turn.used or not width or any(name < uuid for name in awaited):
+        return now - turn.since > _SHORTEST_TURN
+    complete_since = max(other.since for other in turns.values()) if width > 1 else turn.since
+    return not awaited and now - complete_since > _UNUSED_TURN
