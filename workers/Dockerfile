@@ -1,0 +1,27 @@
+# A worker with your Python and your packages. From the repository's root, with your requirements.txt there:
+#   docker build -f workers/Dockerfile --build-arg PYTHON_VERSION=3.12 -t tunequeue-worker .
+
+# A worker declines the runs of a script with another minor version of Python.
+ARG PYTHON_VERSION=3.11
+# Not the slim image: torch.compile needs a compiler. CUDA comes in torch's wheels, and the driver from the host.
+FROM python:${PYTHON_VERSION}
+
+ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+WORKDIR /src
+
+# A layer of their own, so that upgrading tunequeue does not download them again.
+# LICENSE is there so that COPY has a file even if there are no requirements.
+COPY LICENSE requirements*.txt ./
+RUN if [ -f requirements.txt ]; then pip install -r requirements.txt; else pip install torch scikit-learn; fi
+
+COPY pyproject.toml README.md ./
+COPY tunequeue tunequeue
+RUN pip install ".[dashboard]"
+
+# Any user id can work here, so that a container can run as the owner of a mounted folder.
+RUN useradd --create-home --uid 1000 tunequeue && chmod 1777 /home/tunequeue
+ENV HOME=/home/tunequeue USER=tunequeue
+USER 1000
+WORKDIR /home/tunequeue
+
+CMD ["tunequeue", "worker"]
