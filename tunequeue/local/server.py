@@ -1,10 +1,13 @@
 """Finding a Redis server to run: on the PATH, else from conda-forge."""
 
 import fcntl
+import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import platformdirs
@@ -12,7 +15,8 @@ import platformdirs
 from tunequeue.errors import PoolError
 from tunequeue.store.link import OLDEST_REDIS
 
-_DOWNLOAD_SECONDS = 300
+_INDEX_SECONDS, _DOWNLOAD_SECONDS = 20, 300
+_FETCHING = "Fetching"
 
 
 def _is_usable(program: str) -> bool:
@@ -29,46 +33,72 @@ def find_server() -> str:
         if (program := shutil.which(name)) and _is_usable(program):
             return program
     cache = platformdirs.user_cache_path("tunequeue")
-    prefix = cache / "redis"
+    prefix = cache / f"redis-{platform.machine()}"  # hosts of several kinds may share a home folder
+    program = str(prefix / "bin" / "redis-server")
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (prefix / "complete").exists():
+            if not _is_usable(program):
                 _download(prefix)
-    except (OSError, subprocess.SubprocessError) as error:
-        detail = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1][:200]
+                if not _is_usable(program):
+                    raise OSError(f"{program} does not run here")
+    except OSError as error:
         raise PoolError(
-            f"No Redis server of version 6.2 or later is on the PATH, and none could be fetched ({detail}). "
+            f"No Redis server of version 6.2 or later is on the PATH, and none could be fetched ({error}). "
             "Install one with `apt install redis-server`, `dnf install valkey`, `brew install redis` or "
             "`conda install -c conda-forge redis-server`, or set TUNEQUEUE_URL to a Redis that is running."
         ) from None
-    return str(prefix / "bin" / "redis-server")
+    return program
 
 
 def _download(prefix: Path) -> None:
-    print(f"tunequeue: no redis-server is on the PATH. Fetching conda-forge's into {prefix}.", file=sys.stderr)
+    shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted download or a cache cleaner has left
     # In a process of its own: it needs an event loop, which a notebook already has, and it starts threads.
-    command = [sys.executable, "-P", "-m", __name__, str(prefix)]
-    subprocess.run(command, check=True, capture_output=True, text=True, timeout=_DOWNLOAD_SECONDS)
-    (prefix / "complete").touch()
+    command = [sys.executable, "-P", "-m", __name__, str(prefix), "redis-server>=7"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as child:
+        assert child.stdout
+        said = ""
+        try:
+            for line in child.stdout:
+                if line.startswith(_FETCHING):  # not sooner, so that with no network the error is all that is said
+                    notice = f"no Redis 6.2 or later is on the PATH. Fetching conda-forge's into {prefix}."
+                    print(f"tunequeue: {notice}", file=sys.stderr)
+                said = line.strip() or said
+        except BaseException:
+            child.kill()
+            raise
+    if child.returncode:
+        raise OSError(said[:200])
 
 
-async def _install(prefix: Path) -> None:
+async def _install(prefix: Path, specs: list[str]) -> None:
+    import asyncio
+
     import rattler
 
-    packages = rattler.VirtualPackage.detect()
-    gateway = rattler.Gateway(cache_dir=prefix.parent / "index")
-    records = await rattler.solve(["conda-forge"], ["redis-server>=7"], gateway, virtual_packages=packages)
-    await rattler.install(records, prefix, cache_dir=prefix.parent / "packages", show_progress=False)
+    with tempfile.TemporaryDirectory(dir=prefix.parent, ignore_cleanup_errors=True) as scratch:
+        gateway = rattler.Gateway(cache_dir=Path(scratch, "index"))
+        solving = rattler.solve(["conda-forge"], specs, gateway, virtual_packages=rattler.VirtualPackage.detect())
+        records = await asyncio.wait_for(solving, _INDEX_SECONDS)
+        print(_FETCHING, *specs, flush=True)
+        installing = rattler.install(records, prefix, cache_dir=Path(scratch, "packages"), show_progress=False)
+        await asyncio.wait_for(installing, _DOWNLOAD_SECONDS)
+
+
+def _main(prefix: str, *specs: str) -> None:
+    import asyncio
+
+    status = 0
+    try:
+        asyncio.run(_install(Path(prefix), list(specs)))
+    except Exception as error:
+        # The installer gives a chain of causes, of which the last is the one to act on.
+        cause = "no answer in time" if isinstance(error, TimeoutError) else str(error).split("Caused by:")[-1]
+        print("conda-forge:", *cause.split(), file=sys.stderr, flush=True)
+        status = 1
+    os._exit(status)  # the installer's threads may outlive the interpreter
 
 
 if __name__ == "__main__":
-    import asyncio
-    import os
-
-    try:
-        asyncio.run(_install(Path(sys.argv[1])))
-    except Exception as error:
-        sys.exit(" ".join(str(error).split()))
-    os._exit(0)  # the installer's threads may outlive the interpreter
+    _main(*sys.argv[1:])
