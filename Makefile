@@ -22,9 +22,10 @@ test-gpu: $(VENV)/dev
 	$(VENV)/bin/python -m pytest -m gpu
 	$(VENV)/bin/python benchmarks/packing
 
-$(VENV)/bin/python:
+# Named for pip, which comes last: a Python without ensurepip leaves a half-made environment behind.
+$(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/demo $(VENV)/dev: pyproject.toml | $(VENV)/bin/python
+$(VENV)/demo $(VENV)/dev: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" --editable ".[$(@F)]"
 	touch $@
