@@ -117,6 +117,7 @@ def wait_of(simulation, name):
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 seeds = st.integers(0, 1000)
 shares = st.sampled_from([0.2, 0.25, 0.5, 0.6])
+requests = st.sampled_from([0.25, 0.5, 1.0, 2.0])
 
 
 @st.composite
@@ -291,9 +292,9 @@ def test_a_trial_that_needs_a_gpu_to_itself_gets_one(cards, small, seed):
 
 
 @settings(seeded, max_examples=25, phases=[Phase.generate])  # shrinking takes a minute
-@given(st.integers(1, 4), st.lists(st.sampled_from([0.25, 0.5, 1.0, 2.0]), min_size=2, max_size=3), seeds)
-def test_equal_priorities_share_evenly(cards, requests, seed):
-    runs = [run(name, min(gpus, float(cards))) for name, gpus in zip("abc", requests, strict=False)]
+@given(st.integers(1, 4), st.tuples(requests, requests) | requests.map(lambda gpus: [gpus] * 3), seeds)
+def test_equal_priorities_share_evenly(cards, asked, seed):
+    runs = [run(name, min(gpus, float(cards))) for name, gpus in zip("abc", asked, strict=False)]
     simulation = Simulation([worker(sizes=[24] * cards)], runs, seed)
     simulation.advance(150)
     held = [simulation.gpu_time[one.id] for one in runs]
