@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from lab import Lab
@@ -6,6 +7,10 @@ from lab import Lab
 # Nothing of the developer's own pool or GPUs may reach a test.
 for name in [name for name in os.environ if name.startswith("TUNEQUEUE_")]:
     del os.environ[name]
+
+# A shell ignores these for what it starts in the background, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -49,3 +49,27 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def stepper(board, steps=4):
+    """An objective that saves after every step, and takes step N once the test has posted `step-N` or `go`."""
+
+    def objective(trial):
+        import tunequeue
+
+        x, attempt = trial.suggest_float("x", 0, 1), tunequeue.current().attempt
+        for step in range(tunequeue.load_checkpoint() or 0, steps):
+            board.post("at", trial=trial.number, step=step, attempt=attempt, x=x)
+            eventually(lambda step=step: board.read(f"step-{step}") or board.read("go"), 600)
+            trial.report(attempt, step)
+            tunequeue.save_checkpoint(step + 1)
+        return attempt
+
+    return objective
+
+
+def steps_begun(board, trial=0):
+    """For a `stepper`: (attempt, step) in order. Fails if the trial's parameter changed on the way."""
+    posts = [post for post in board.read("at") if post["trial"] == trial]
+    assert len({post["x"] for post in posts}) <= 1
+    return [(post["attempt"], post["step"]) for post in posts]

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -43,6 +44,12 @@ def can(*command):
     """Skips the test unless the kernel allows this, as it allows namespaces only to root."""
     if not shutil.which(command[0]) or subprocess.run(command, capture_output=True).returncode:
         lacking(f"the right to run `{' '.join(command)}`")
+
+
+def hiding(folder):
+    """A command prefix under which `folder` is empty, as on a host that shares no disk with us."""
+    can("unshare", "--mount", "true")
+    return ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {shlex.quote(str(folder))} && exec "$@"', "-"]
 
 
 def free_port():

@@ -21,6 +21,7 @@ Span = tuple[int, int]
 class Manifest(msgspec.Struct):
     pickles: dict[str, list[Span]]  # for each, the pickle and then its buffers
     files: dict[str, bytes]
+    included: list[str]  # those of the files that are not source
     roots: list[str]
     directory: str
     script: str | None
@@ -69,8 +70,9 @@ class Package:
         global _namespace
         _namespace = vars(sys.modules["__main__"]) if namespace is None else namespace
         stream, *buffers = (self._view[start:end] for start, end in self.manifest.pickles[name])
+        of_this_host = {name: _namespace[name] for name in ("__name__", "__file__") if name in _namespace}
         obj, names, module_settings = pickle.loads(stream, buffers=buffers)
-        _namespace.update(names)
+        _namespace.update(names, **of_this_host)
         for module, attribute, value in module_settings:
             setattr(importlib.import_module(module), attribute, value)
         return obj

@@ -127,6 +127,7 @@ def pack(
     manifest = package.Manifest(
         pickles=pickles,
         files=files,
+        included=[path for path in files if not path.endswith(source.SOURCE_SUFFIXES)],
         roots=list(roots),
         directory=os.getcwd(),
         script=source.file_of(main),

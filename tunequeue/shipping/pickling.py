@@ -3,6 +3,7 @@
 import functools
 import importlib
 import io
+import marshal
 import sys
 import threading
 import types
@@ -48,6 +49,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind in _LOCKS:
             return _LOCKS[kind], ()
+        if kind is types.CodeType:  # cloudpickle would drop its file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
         if issubclass(kind, types.ModuleType) and sys.modules.get(name := obj.__name__) is obj:
             return importlib.import_module, (name,)  # torch.backends.cudnn is of a subclass
         if self._torch and issubclass(kind, self._torch.Tensor):

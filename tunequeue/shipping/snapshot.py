@@ -1,5 +1,6 @@
 """The project's source on a worker: imported from the frozen copy, under its original names."""
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -18,7 +19,7 @@ class Snapshot:
     def __init__(self, manifest: Manifest, folder: Path) -> None:
         self._manifest = manifest
         self._folder = str(folder)
-        self._at_home = os.path.isdir(manifest.directory) and all(map(os.path.isdir, manifest.roots))
+        self._at_home = all(map(os.path.exists, [manifest.directory, *manifest.roots, *manifest.included]))
         self._code = functools.cache(self._compile)
 
     def _copy_of(self, path: str) -> str:
@@ -34,6 +35,11 @@ class Snapshot:
             copy = Path(self._copy_of(path))
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
+        if not self._at_home:  # the directory may exist without all that was included, and hold data
+            with contextlib.suppress(OSError):
+                for entry in os.scandir(self._manifest.directory):
+                    if not os.path.lexists(self._copy_of(entry.path)):
+                        os.symlink(entry.path, self._copy_of(entry.path))
 
     def activate(self, namespace: dict[str, object]) -> None:
         """Make this process look like the submitter's to the code that it is about to load."""

@@ -13,7 +13,7 @@ from tunequeue.errors import ShippingError
 MOST_BYTES, MOST_FILES = 50 * 10**6, 10_000
 _MOST_ENTRIES = 200_000
 _DATA_FOLDER_ENTRIES = 500  # a folder with this many entries and no source among them holds data
-_SOURCE_SUFFIXES = (".py", ".so")
+SOURCE_SUFFIXES = (".py", ".so")
 _NOT_SOURCE = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
 _MARKS_OF_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _TUNEQUEUE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -91,7 +91,7 @@ class _Collector:
                     return
                 if entry.name.startswith(".") or (names is not None and entry.name.split(".")[0] not in names):
                     continue
-                if entry.name.endswith(_SOURCE_SUFFIXES) and entry.is_file():
+                if entry.name.endswith(SOURCE_SUFFIXES) and entry.is_file():
                     sources.append(entry.path)
                 elif entry.name.isidentifier() and entry.name not in _NOT_SOURCE and entry.is_dir():
                     folders.append(entry.path)

@@ -22,10 +22,6 @@ def forget_cached_trials(study: optuna.Study) -> None:
     study._thread_local.cached_all_trials = None
 
 
-def trial_id(trial: optuna.Trial | FrozenTrial) -> int:
-    return trial._trial_id
-
-
 def hide_reports_after(trial: optuna.Trial, step: int) -> None:
     """Make the trial's own view, which its pruner gets, end at `step`, so that later steps can be reported."""
     view = trial._cached_frozen_trial = copy.deepcopy(trial._cached_frozen_trial)

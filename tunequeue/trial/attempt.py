@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import random
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,6 @@ class TrialAttempt:
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
         stage, on_gpu = self._stage, bool(self._attempt.cards)
         stage.journal.set_fence(None)
-        stage.storage.result = None
         try:
             if ending := self._begin():
                 return ending
@@ -141,45 +140,42 @@ class TrialAttempt:
             self._saver.close()
 
     def _train(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
-        pid, value, state, failure = os.getpid(), None, None, None
+        pid = os.getpid()
         try:
             value = objective(self._trial)
-        except optuna.TrialPruned:
-            state = TrialState.PRUNED
         except BaseException as error:
             if os.getpid() != pid:  # a child that the objective forked is on its way out
-                os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
-            state, failure = (
-                TrialState.FAIL,
-                endings.of_objective(error, self._stage, bool(self._attempt.cards), catch),
-            )
-            print(failure.traceback, end="", file=sys.stderr)
-            if failure.kind not in ("error", "caught"):
-                return failure  # it may go on, so its sampler is told nothing
-        if os.getpid() != pid:
-            os._exit(0)
+                os._exit((error.code or 0) if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
+            if isinstance(error, optuna.TrialPruned):
+                return self._tell(None, TrialState.PRUNED)
+            failure = endings.of_objective(error, self._stage, bool(self._attempt.cards), catch)
+        else:
+            if os.getpid() != pid:
+                os._exit(0)
+            if values := _as_values(value, wanted := len(self._study.directions)):
+                return self._tell(values, TrialState.COMPLETE)
+            numbers = "a number" if wanted == 1 else f"{wanted} numbers"
+            failure = Ending("error", f"the objective returned {value!r:.200}; it must return {numbers}, and no NaN")
+        print(failure.traceback.rstrip() or failure.message, file=sys.stderr)
+        if failure.kind in ("error", "caught"):  # after any other, the trial may go on
+            self._tell(None, TrialState.FAIL)
+        return failure
 
+    def _tell(self, values: list[float] | None, state: TrialState) -> Ending:
+        """Let the sampler see the result. The storage keeps it back, for the worker to commit."""
+        storage = self._stage.storage
         self._study._telling = True
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The (value|number of the values)")  # the message below says it
-                told = self._study.tell(self._trial, value, state)
+            told = self._study.tell(self._trial, values, state)
         except ValueError:
-            if self._stage.storage.get_trial(self._stage.storage.trial_id or 0).state.is_finished():
+            if storage.get_trial(storage.trial_id).state.is_finished():
                 raise Vacate("the trial was finished from outside") from None
             raise
         finally:
             self._study._telling = False
-        assert self._stage.storage.result
-        state, values = self._stage.storage.result
-        if state == TrialState.FAIL:
-            wanted = "a number" if len(self._study.directions) == 1 else f"{len(self._study.directions)} numbers"
-            return failure or Ending(
-                "error", f"the objective returned {value!r:.200}; it must return {wanted}, not NaN"
-            )
         return Ending(
             "complete" if state == TrialState.COMPLETE else "pruned",
-            values=[json.dumps(value) for value in values or ()],
+            values=list(map(json.dumps, storage.values or ())),
             infeasible=any(value > 0 for value in told.constraints.values()),
         )
 
@@ -219,6 +215,15 @@ def announce_waits(stage: Stage, study: TrialStudy, wire: Wire, attempt_id: str)
     stage.link.on_trouble = lambda reason: wire.send(Waiting(reason))
     for shared in (study._sampler, study._pruner):
         shared.attempt, shared.on_wait = attempt_id, stage.link.on_trouble
+
+
+def _as_values(returned: Any, wanted: int) -> list[float]:
+    """Nothing, unless the objective returned the right count of numbers."""
+    items = returned if isinstance(returned, Sequence) else [returned]
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if len(items) == wanted and not any(map(math.isnan, items)):
+            return list(map(float, items))
+    return []
 
 
 def _seed(seed: int) -> None:

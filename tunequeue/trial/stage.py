@@ -34,15 +34,15 @@ class TrialStorage(JournalsStorage):
 
     def __init__(self, link: Link, study: catalog.StudyEntry) -> None:
         super().__init__(link)
-        self.trial_id: int | None = None
-        self.result: tuple[TrialState, Sequence[float] | None] | None = None
+        self.trial_id = -1
+        self.values: Sequence[float] | None = None
         self._study = study
         self._own_directions = super().get_study_directions(study.id)
 
     def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
         if trial_id != self.trial_id:
             return super().set_trial_state_values(trial_id, state, values)
-        self.result = state, values
+        self.values = values
         return True
 
     # Hyperband asks for these two at every step, and they never change.

@@ -1,0 +1,182 @@
+"""A Redis that goes away, comes back shorter, or is full."""
+
+import shutil
+import signal
+import subprocess
+import time
+
+import optuna
+import pytest
+from gates import eventually, is_running, stepper, steps_begun
+from lab import Redis, can, states
+
+import tunequeue
+
+SCRIPT = "tunequeue.create_study(study_name='s').optimize(gates.stepper(board), n_trials=2, n_jobs=1)"
+
+
+def reporter(board):
+    def objective(trial):
+        trial.suggest_float("x", 0, 1)
+        step = 0
+        while not board.read("finish"):
+            trial.report(step, step)
+            tunequeue.log(step, twice=2 * step)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+            board.post("step")
+            step += 1
+            time.sleep(0.05)
+        return step
+
+    return objective
+
+
+def test_trials_train_through_an_outage_longer_than_any_lease_and_each_write_is_applied_once(lab, board):
+    worker = lab.worker("--lost-after", 2)
+    study = lab.study()
+    run = study.submit(reporter(board), n_trials=1, stall_timeout=3)
+    before = len(board.wait("step", 3))
+    lab.redis.kill()
+    board.wait("step", before + 100)  # five seconds at least
+    board.post("finish")
+    lab.redis.start()
+    run.wait(60)
+
+    steps = len(board.read("step"))
+    (trial,) = study.trials
+    assert (trial.value, trial.user_attrs["tunequeue:attempts"]) == (steps, 1)
+    journal = lab.redis.client.lrange(f"tunequeue:study:{study._study_id}:journal", 0, -1)
+    assert sum(b"intermediate_value" in entry for entry in journal) == len(trial.intermediate_values) == steps
+    assert [row["metrics"]["twice"] for row in lab.cli_json("trials", study.study_name, "--history")] == [
+        2 * step for step in range(steps)
+    ]
+    assert "Redis is back" in worker.output and "is lost" not in worker.output
+
+
+def test_after_the_deadline_the_caller_gives_up_and_nothing_is_lost(lab, board):
+    impatient = {"TUNEQUEUE_OUTAGE_SECONDS": "1"}
+    lab.worker(env=impatient)
+    script = lab.script(SCRIPT, env=impatient)
+    board.post("step-0")
+    pid = board.wait("at", 2)[-1]["pid"]
+    lab.redis.kill()
+    board.post("go")
+    assert script.wait() == 1
+    assert "Waiting for it" in script.output and "run the script again" in script.output
+    eventually(lambda: not is_running(pid))
+
+    lab.redis.start()
+    study = lab.load("s")
+    study.optimize(stepper(board), total_trials=2)
+    assert states(study) == ["COMPLETE"] * 2
+    assert steps_begun(board) == [(1, 0), (1, 1), (2, 1), (2, 2), (2, 3)]
+
+
+@pytest.mark.parametrize("back_to", ["before the run", "mid-trial"])
+def test_a_redis_that_comes_back_shorter_has_that_work_done_again(lab, board, back_to):
+    def keep_copy():
+        lab.redis.process.signal(signal.SIGSTOP)
+        shutil.copytree(lab.redis.data, lab.folder / "earlier")
+        lab.redis.process.signal(signal.SIGCONT)
+
+    def objective(trial):
+        return stepper(board)(trial) if trial.number != 2 else trial.suggest_float("x", 0, 1) + len(board.wait("end"))
+
+    lab.worker()
+    study = lab.study()
+    if back_to == "before the run":
+        keep_copy()
+    run = study.submit(objective, n_trials=4, n_jobs=1)
+    board.post("step-0")
+    board.wait("at", 2)
+    if back_to == "mid-trial":
+        keep_copy()
+    board.post("go")
+    eventually(lambda: len(study.trials) == 3 and study.trials[2].params)
+
+    lab.redis.kill()
+    shutil.rmtree(lab.redis.data)
+    (lab.folder / "earlier").rename(lab.redis.data)
+    lab.redis.start()
+    board.post("end")
+    run.wait(90)
+
+    assert states(study) == ["COMPLETE"] * 4
+    assert all("x" in trial.params for trial in study.trials)
+    assert study.trials[2].value == study.trials[2].params["x"] + 1
+
+
+def test_a_running_trial_writes_again_what_redis_has_lost_of_it(lab, board):
+    lab.worker()
+    study = lab.study()
+    run = study.submit(reporter(board), n_trials=1)
+    board.wait("step", 5)
+    lab.redis.client.ltrim(f"tunequeue:study:{study._study_id}:journal", 0, 1)  # keeps the study and the trial
+    board.post("finish")
+    run.wait(60)
+
+    (trial,) = study.trials
+    assert (len(trial.intermediate_values), trial.user_attrs["tunequeue:attempts"]) == (trial.value, 1)
+    assert "x" in trial.params
+
+
+def test_a_full_redis_holds_the_run_with_that_reason(lab, board):
+    lab.worker("--lost-after", 2)
+    lab.study("old")
+    script = lab.script(SCRIPT)
+    board.wait("at")
+    lab.redis.client.config_set("maxmemory", 1)
+    board.post("go")
+    script.says("is full; raise its maxmemory")
+    assert "is full" in lab.cli_json("status")["runs"][0]["reason"]
+    lab.cli("delete", "old", "--yes")
+
+    lab.redis.client.config_set("maxmemory", 0)
+    script.succeeds()
+    assert [trial.value for trial in lab.load("s").trials] == [1, 1]
+
+
+def small_disk(lab):
+    """A folder on a disk of its own, and a function that fills the disk and returns the file that fills it."""
+    can("unshare", "--mount", "true")
+    disk = lab.new_folder("disk")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", disk], check=True)
+    lab.cleanups.callback(subprocess.run, ["umount", "--lazy", disk])
+
+    def fill():
+        with pytest.raises(OSError, match="No space"):
+            (disk / "filler").write_bytes(bytes(5 * 2**20))
+        return disk / "filler"
+
+    return disk, fill
+
+
+def test_a_full_disk_under_redis_holds_the_run_with_that_reason(lab, board):
+    disk, fill = small_disk(lab)
+    lab.redis = Redis(lab, data=disk)
+    lab.worker()
+    script = lab.script(SCRIPT)
+    board.wait("at")
+    filler = fill()
+    script.says("cannot write to its disk")
+    assert "cannot write to its disk" in lab.cli_json("status")["runs"][0]["reason"]
+    board.post("go")
+
+    filler.unlink()
+    script.succeeds()
+    assert [trial.value for trial in lab.load("s").trials] == [1, 1]
+
+
+def test_a_full_disk_for_checkpoints_holds_the_run_with_that_reason(pool, board):
+    disk, fill = small_disk(pool)
+    study = pool.study()
+    run = study.submit(stepper(board), n_trials=2, n_jobs=1, artifacts=disk)
+    board.wait("at")
+    filler = fill()
+    board.post("go")
+    eventually(lambda: "the disk for checkpoints is full" in run.status().reason)
+
+    filler.unlink()
+    run.wait(60)
+    assert [trial.value for trial in study.trials] == [1, 1]

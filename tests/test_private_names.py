@@ -1,0 +1,50 @@
+"""Fails when a private name of Optuna that we lean on has moved. RQ is used through its public names alone."""
+
+import optuna
+from optuna import pruners, samplers
+
+from tunequeue.store import optuna_private
+
+
+def test_a_study_can_be_set_up_without_its_constructor():
+    plain = optuna.create_study(direction="maximize")
+    adopted = optuna.Study.__new__(optuna.Study)
+    optuna_private.adopt(adopted, plain.study_name, plain._storage, plain._study_id)
+    assert vars(adopted).keys() | {"sampler", "pruner"} == vars(plain).keys()
+
+
+def test_the_cache_of_trials_can_be_dropped():
+    study = optuna.create_study()
+    assert study._get_trials(use_cache=True) == []
+    study.add_trial(optuna.create_trial(value=1))
+    optuna_private.forget_cached_trials(study)
+    assert len(study._get_trials(use_cache=True)) == 1
+
+
+def test_a_trials_own_view_can_be_read_and_cut():
+    trial = optuna.create_study().ask()
+    trial.suggest_int("n", 0, 1)
+    for step in range(3):
+        trial.report(0, step)
+    optuna_private.hide_reports_after(trial, 1)
+    assert optuna_private.last_step(trial) == 1
+    assert (optuna_private.has_param(trial, "n"), optuna_private.has_param(trial, "m")) == (True, False)
+
+
+def test_which_pruners_keep_state():
+    hyperband = pruners.HyperbandPruner(max_resource=9)
+    patient = pruners.PatientPruner(hyperband, 1)
+    assert optuna_private.pruner_may_change(patient)
+    optuna.create_study(pruner=hyperband).ask().should_prune()
+    assert not optuna_private.pruner_may_change(patient)
+
+
+def test_what_is_left_of_a_grid_and_of_a_brute_force_search():
+    grid = samplers.GridSampler({"n": [0, 1, 2]})
+    assert optuna_private.unwrap_sampler(samplers.PartialFixedSampler({}, grid)) is grid
+    study = optuna.create_study(sampler=grid)
+    study.optimize(lambda trial: trial.suggest_int("n", 0, 2), n_trials=1)
+    assert (optuna_private.grid_size(grid), optuna_private.grid_cell(grid, study.trials[0])) == (3, 0)
+    assert optuna_private.unexplored_branches(study.trials) == 2
+    study.ask()
+    assert optuna_private.unexplored_branches(study.trials) == 1

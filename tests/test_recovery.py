@@ -1,0 +1,246 @@
+"""Workers, templates and callers that die, freeze or are cut off."""
+
+import os
+import signal
+import subprocess
+import sys
+import uuid
+
+import psutil
+import pytest
+from gates import eventually, is_running, stepper, steps_begun
+from lab import Redis, can, need, states
+
+RESUMED_AT_1 = [(1, 0), (1, 1), (2, 1), (2, 2), (2, 3)]
+SCRIPT = """
+    study = tunequeue.create_study(study_name="s", load_if_exists=True)
+    study.optimize(gates.stepper(board), total_trials=2, n_jobs=1)
+"""
+
+
+def at_step_1(board):
+    """Let trial 0 save once, and return the id of its process."""
+    board.post("step-0")
+    return board.wait("at", 2)[-1]["pid"]
+
+
+@pytest.mark.parametrize("victim", ["worker", "template", "both"])
+def test_a_killed_worker_or_template_leaves_nothing_running_and_its_trial_goes_on(lab, board, victim):
+    def objective(trial):
+        child = subprocess.run("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, capture_output=True)
+        board.post("child", child=int(child.stdout))
+        return stepper(board)(trial)
+
+    worker = lab.worker()
+    study = lab.study()
+    run = study.submit(objective, n_trials=1)
+    trial = psutil.Process(at_step_1(board))
+    template, child = trial.parent(), board.read("child")[0]["child"]
+
+    if victim == "both":
+        worker.signal(signal.SIGSTOP)
+    if victim != "worker":
+        template.kill()
+    if victim != "template":
+        worker.kill()
+        lab.worker()
+    eventually(lambda: not any(map(is_running, (trial.pid, template.pid, child))))
+    board.post("go")
+    run.wait(60)
+
+    assert steps_begun(board) == RESUMED_AT_1
+    assert study.trials[0].intermediate_values == {0: 1, 1: 2, 2: 2, 3: 2}
+
+
+def test_a_frozen_dispatcher_is_replaced_and_cannot_write_when_it_returns(lab, board):
+    def objective(trial):
+        import tunequeue
+
+        attempt = tunequeue.current().attempt
+        board.post("began")
+        board.wait(f"go-{attempt}", seconds=600)
+        trial.set_user_attr(f"written-by-{attempt}", True)
+        return attempt
+
+    frozen = lab.worker("--lost-after", 2, "--label", "first=yes")
+    study = lab.study()
+    run = study.submit(objective, n_trials=1)
+    stale = board.wait("began")[0]["pid"]
+    frozen.signal(signal.SIGSTOP)
+    lab.worker()
+    board.wait("began", 2)
+
+    board.post("go-1")
+    eventually(lambda: not is_running(stale))
+    frozen.signal(signal.SIGCONT)
+    eventually(lambda: len(lab.snapshot().workers) == 2)
+    assert states(study) == ["RUNNING"]
+    board.post("go-2")
+    run.wait(60)
+    assert study.best_value == 2
+    assert "written-by-1" not in study.trials[0].user_attrs
+
+    study.optimize(lambda trial: 3, n_trials=1, where={"first": "yes"})
+    assert study.trials[1].value == 3
+
+
+class Network:
+    """Two namespaces joined by a cable: Redis's, and a far host's."""
+
+    def __init__(self, lab):
+        need("ip")
+        can("unshare", "--net", "true")
+        self.near, self.far = (f"tq-{uuid.uuid4().hex[:8]}" for _ in range(2))
+        for name in (self.near, self.far):
+            self.ip("netns", "add", name)
+            lab.cleanups.callback(self.ip, "netns", "delete", name)
+        self.ip("-n", self.near, "link", "add", "cable", "type", "veth", "peer", "cable", "netns", self.far)
+        for name, address in ((self.near, "192.0.2.1/24"), (self.far, "192.0.2.2/24")):
+            self.ip("-n", name, "address", "add", address, "dev", "cable")
+            self.ip("-n", name, "link", "set", "cable", "up")
+
+    @staticmethod
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True)
+
+    def cable(self, state):
+        self.ip("-n", self.near, "link", "set", "cable", state)
+
+
+def test_a_worker_that_is_cut_off_loses_its_trial_and_carries_on_when_it_is_back(lab, board):
+    network = Network(lab)
+    lab.redis = Redis(lab, password="secret", host="192.0.2.1", wrap=["ip", "netns", "exec", network.near])
+    far_url, lab.redis.url = lab.redis.url, f"unix://:secret@{lab.redis.socket}"
+    lab.worker("--lost-after", 2, "--label", "far=yes", wrap=["ip", "netns", "exec", network.far], url=far_url)
+    study = lab.study()
+    run = study.submit(stepper(board), n_trials=1)
+    stale = at_step_1(board)
+
+    network.cable("down")
+    lab.worker()
+    board.wait("at", 3)
+    board.post("go")
+    run.wait(60)
+    assert is_running(stale)
+
+    network.cable("up")
+    eventually(lambda: not is_running(stale))
+    study.optimize(lambda trial: 3, n_trials=1, where={"far": "yes"})
+    assert [trial.value for trial in study.trials] == [2, 3]
+    assert study.trials[0].intermediate_values == {0: 1, 1: 2, 2: 2, 3: 2}
+    assert study.load_checkpoint(0) == 4
+
+
+def test_sigterm_gives_trials_the_grace_to_reach_their_next_save(lab, board):
+    def objective(trial):
+        if trial.number == 0:
+            return stepper(board)(trial)
+        board.post("never saves")
+        return board.wait("go", seconds=600) and 0
+
+    worker = lab.worker("--cpu-slots", 2, "--grace", 8)
+    study = lab.study()
+    run = study.submit(objective, n_trials=2)
+    board.wait("at")
+    board.wait("never saves")
+    worker.signal(signal.SIGTERM)
+    eventually(lambda: all(attempt.vacate for attempt in lab.snapshot().attempts))
+    board.post("step-0")
+    assert worker.wait() == 0
+
+    status = run.status()
+    assert (status.waiting, states(study)) == ([0, 1], ["RUNNING"] * 2)
+    assert "no worker has joined" in status.reason
+    assert lab.redis.client.keys("rq:*") == []
+    board.post("go")
+    lab.worker()
+    run.wait(60)
+    assert steps_begun(board) == [(1, 0), (2, 1), (2, 2), (2, 3)]
+
+
+def test_rq_sees_the_queues_and_a_lost_job_or_its_clean_up_changes_no_trial(lab, board):
+    dispatcher = lab.worker("--cpu-slots", 0)
+    worker = lab.worker("--name", "lab 1, left", gpus=lab.gpus(2))
+    study = lab.study()
+    worker.signal(signal.SIGSTOP)
+    run = study.submit(stepper(board), n_trials=1)
+    (job,) = eventually(lambda: lab.redis.client.keys("rq:job:*"))
+    lab.redis.client.delete(job)
+    worker.signal(signal.SIGCONT)
+    at_step_1(board)
+
+    info = lab.start([sys.executable, "-m", "rq.cli", "info", "--url", lab.url, "-S", "rq.serializers.JSONSerializer"])
+    lines = info.succeeds().splitlines()
+    assert sum("-gpu" in line and "1 executing" in line for line in lines) == 1
+    assert sum(": busy" in line for line in lines) == 1 and "4 workers, 4 queues" in lines
+    board.post("go")
+    run.wait(60)
+    assert (study.best_value, dispatcher.popen.poll()) == (1, None)
+    eventually(lambda: not lab.redis.client.keys("rq:job:*"))
+
+
+def test_ctrl_c_waits_for_the_next_save_and_the_script_goes_on_from_there(lab, board):
+    lab.worker()
+    script = lab.script(SCRIPT)
+    at_step_1(board)
+    script.signal(signal.SIGINT)
+    script.says("Interrupt again not to wait")
+    board.post("step-1")
+    assert script.wait() == -signal.SIGINT
+    assert states(lab.load("s")) == ["WAITING"]
+
+    board.post("go")
+    output = lab.script(SCRIPT + "    # edited").succeeds()
+    assert "Trial 0 was begun with other code" in output
+    assert steps_begun(board) == [(1, 0), (1, 1), (2, 2), (2, 3)]
+    assert states(lab.load("s")) == ["COMPLETE"] * 2
+
+
+@pytest.mark.parametrize("how", ["second ctrl-c", "closed terminal", "kill -9"])
+def test_a_caller_that_goes_takes_its_local_pool_along_and_the_next_run_goes_on(lab, board, how):
+    script = lab.script(SCRIPT, local=True)
+    at_step_1(board)
+    if how == "second ctrl-c":
+        os.killpg(script.pid, signal.SIGINT)
+        script.says("Interrupt again")
+    os.killpg(script.pid, {"second ctrl-c": signal.SIGINT, "closed terminal": signal.SIGHUP}.get(how, signal.SIGKILL))
+    assert script.wait() < 0
+    eventually(lambda: not lab.local_processes(), describe=lab.local_processes)
+    assert [trial["state"] for trial in lab.cli_json("trials", "s", local=True)] == ["WAITING"]
+
+    board.post("go")
+    lab.script(SCRIPT, local=True).succeeds()
+    assert steps_begun(board) == RESUMED_AT_1
+    assert [trial["state"] for trial in lab.cli_json("trials", "s", local=True)] == ["COMPLETE"] * 2
+
+
+def test_a_caller_that_was_suspended_past_its_lease_takes_up_its_run_again(lab, board):
+    lab.worker()
+    script = lab.script(SCRIPT.replace("total_trials", "n_trials"))
+    at_step_1(board)
+    script.signal(signal.SIGSTOP)
+    lab.redis.client.hincrbyfloat("tunequeue:clock", "pool", 21)
+    study = lab.load("s")
+    eventually(lambda: states(study) == ["WAITING"])
+
+    board.post("go")
+    script.signal(signal.SIGCONT)
+    script.succeeds()
+    assert (steps_begun(board), states(study)) == (RESUMED_AT_1, ["COMPLETE"] * 2)
+
+
+@pytest.mark.parametrize("victim", ["tunequeue worker", "redis-server", "keeper.py", ""])
+def test_a_local_pool_survives_the_death_of_any_or_all_of_its_processes(lab, board, victim):
+    script = lab.script(SCRIPT, local=True)
+    at_step_1(board)
+    victims = [p for p in lab.local_processes() if victim in " ".join(p.cmdline()[: 1 if "redis" in victim else 5])]
+    assert victims
+    for act in (psutil.Process.suspend, psutil.Process.kill):
+        for process in victims:
+            act(process)
+    board.post("go")
+    (script if victim else lab.script(SCRIPT, local=True)).succeeds()
+
+    assert [trial["state"] for trial in lab.cli_json("trials", "s", local=True)] == ["COMPLETE"] * 2
+    assert [step for _, step in steps_begun(board)].count(0) == 1
+    eventually(lambda: not lab.local_processes(), describe=lab.local_processes)

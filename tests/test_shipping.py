@@ -1,0 +1,349 @@
+"""A worker that is given only the URL runs the user's code, as the user's script would."""
+
+import os
+import sys
+import venv
+from pathlib import Path
+
+import jupyter_client
+import pytest
+from gates import eventually
+from lab import hiding, states
+
+import tunequeue
+from tunequeue.shipping import source
+
+
+def test_each_kind_of_objective_runs_on_a_host_that_shares_no_disk(lab):
+    lab.worker(wrap=hiding(lab.project))
+    lab.write("models/__init__.py", "from .net import objective")
+    lab.write(
+        "models/net.py",
+        "from . import sizes\ndef objective(trial):\n    from extra.deep import two\n    return sizes.SIZE + two",
+    )
+    lab.write("models/sizes.py", "SIZE = 40")
+    lab.write("extra/deep.py", "two = 2")
+    lab.write("conf/size.txt", "7")
+    lab.write("data.csv", "secret-data")
+    lab.write(".env", "secret-token")
+    lab.script(
+        """
+        import functools, os, pathlib, models
+
+        class Objective:
+            def __call__(self, trial):
+                return 3
+
+        def scaled(trial, by):
+            return 2 * by
+
+        def reads_files(trial):
+            assert not os.path.exists("data.csv") and not os.path.exists(".env")
+            assert "MY_TOKEN" not in os.environ and "HF_TOKEN" not in os.environ
+            assert (pathlib.Path(__file__).parent / "conf/size.txt").exists()
+            return int(open("conf/size.txt").read())
+
+        study = tunequeue.create_study(study_name="s")
+        for objective in (lambda trial: 1, Objective(), functools.partial(scaled, by=2), models.objective, reads_files):
+            study.optimize(objective, n_trials=1, include=["conf"])
+        """,
+        env={"MY_TOKEN": "secret-variable", "HF_TOKEN": "secret-variable"},
+    ).succeeds()
+
+    assert [trial.value for trial in lab.load("s").trials] == [1, 3, 4, 42, 7]
+    stored = b"".join(path.read_bytes() for path in lab.redis.data.rglob("*.aof"))
+    assert b"SIZE = 40" in stored and b"secret-" not in stored
+
+
+def test_editing_the_source_changes_nothing_in_a_run_and_data_beside_it_is_found(pool, board):
+    pool.write("config.py", "EPOCHS = 1")
+    pool.write("pkg/data.txt", "100")
+    pool.write(
+        "pkg/late.py",
+        """
+        import pathlib, sys, config
+        def value():
+            return int((pathlib.Path(__file__).parent / "data.txt").read_text()) + config.EPOCHS + int(sys.argv[1])
+        """,
+    )
+    script = pool.script(
+        """
+        import config
+        config.EPOCHS = 20
+        board.post("top level")
+
+        def objective(trial):
+            board.post("started")
+            board.wait("edited")
+            from pkg import late
+            return late.value()
+
+        tunequeue.create_study(study_name="edited").optimize(objective, n_trials=2, n_jobs=1)
+        """,
+        3,
+    )
+    board.wait("started")
+    for name in ("pkg/late.py", "config.py", "tune.py"):
+        pool.write(name, "raise SystemExit('edited')")
+    board.post("edited")
+    script.succeeds()
+
+    assert [trial.value for trial in pool.load("edited").trials] == [123, 123]
+    assert len(board.read("top level")) == 1
+
+
+def test_a_torch_scripts_classes_settings_and_imports(pool):
+    pool.script(
+        """
+        import io, logging, os, sys, torch
+        from unittest import mock
+
+        os.environ["PYTORCH_OF_THE_SCRIPT"] = "yes"
+        torch.set_default_dtype(torch.float64)
+        torch.set_float32_matmul_precision("high")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.backends.cudnn.benchmark = True
+        logging.getLogger("noisy").setLevel(logging.ERROR)
+
+        mock.patch("torch.cuda.is_available", lambda: True).start()  # a submitter with a GPU
+        use_cuda = torch.cuda.is_available()
+        device = torch.device("cuda" if use_cuda else "cpu")
+        mock.patch.stopall()
+
+        class Net(torch.nn.Linear):
+            pass
+
+        DATA = torch.ones(300, 300)
+
+        def objective(trial):
+            already = [name in sys.modules for name in ("torch._dynamo", "sklearn.svm", "email.mime.audio")]
+            import sklearn.svm
+            __import__("email.mime.audio")
+            torch.backends.cudnn.deterministic = True
+            model = Net(300, 1).to(device)
+            torch.optim.SGD(model.parameters())
+            file = io.BytesIO()
+            torch.save(model, file)
+            assert type(torch.load(io.BytesIO(file.getvalue()), weights_only=False)) is Net
+            DATA.mul_(2)
+            trial.set_user_attr("seen", [
+                already, str(model.weight.dtype), torch.get_float32_matmul_precision(),
+                torch.is_deterministic_algorithms_warn_only_enabled(), torch.backends.cudnn.benchmark,
+                logging.getLogger("noisy").level, os.environ["PYTORCH_OF_THE_SCRIPT"], str(device),
+                torch.get_num_threads(), torch.initial_seed() == tunequeue.current().seed,
+            ])
+            return (DATA @ DATA).mean()
+
+        tunequeue.create_study(study_name="torch").optimize(objective, n_trials=2, n_jobs=1, cpus=2)
+        """
+    ).succeeds()
+
+    settings = ["torch.float64", "high", True, True, 40, "yes", "cpu", 2, True]
+    first, second = pool.load("torch").trials
+    assert first.user_attrs["seen"] == [[True, True, False], *settings]
+    assert second.user_attrs["seen"] == [[True, True, True], *settings]
+    assert first.value == second.value == 1200
+
+
+def test_multiprocessing_works_on_the_scripts_functions(pool):
+    pool.script(
+        """
+        import multiprocessing
+
+        OFFSET = 1
+
+        def square(x):
+            return x * x + OFFSET
+
+        def objective(trial):
+            with multiprocessing.get_context(["fork", "spawn"][trial.number]).Pool(1) as workers:
+                return sum(workers.map(square, [1, 2]))
+
+        tunequeue.create_study(study_name="mp").optimize(objective, n_trials=2)
+        """
+    ).succeeds()
+    assert [trial.value for trial in pool.load("mp").trials] == [7, 7]
+
+
+def test_what_cannot_travel_is_refused_by_its_name(lab):
+    output = lab.script(
+        """
+        import ctypes, functools, threading
+
+        class Writer:
+            def __init__(self):
+                self.thread = threading.Thread()
+
+        class TrainingArguments:
+            pass
+
+        results, writer, matrix, arguments = open(__file__), Writer(), ctypes.pointer(ctypes.c_int()), TrainingArguments()
+
+        def helper(n):
+            return helper(n - 1) or writer
+
+        study = tunequeue.create_study()
+        for objective in (lambda t: results, lambda t: helper(1), functools.partial(lambda t, m: 0, m=matrix)):
+            try:
+                study.submit(objective)
+            except tunequeue.ShippingError as error:
+                print(error)
+        assert not study.runs()
+        study.submit(lambda trial: arguments)
+        """
+    ).succeeds()
+    assert "because of the global 'results' (a TextIOWrapper): it is, or holds, an open file" in output
+    assert "its attribute 'thread', through the global 'writer', through the global 'helper'" in output
+    assert "the argument 'm'" in output
+    assert output.count("setup=") == 3
+    assert "UserWarning: The objective uses a TrainingArguments" in output
+
+
+def test_a_large_objective_goes_by_the_folder_or_names_the_way_out(lab):
+    script = """
+        import sys, numpy
+        DATA = numpy.ones(200_000_000, numpy.uint8)
+        study = tunequeue.create_study(study_name="large", load_if_exists=True)
+        study.optimize(lambda trial: DATA[::1000].sum(), n_trials=2, artifacts=sys.argv[1] or None)
+    """
+    near = lab.worker()
+    lab.script(script, "").succeeds()
+    assert lab.redis.client.info()["used_memory_peak"] < 50_000_000
+    near.kill()
+
+    lab.worker(wrap=hiding(lab.project))
+    refused = lab.script(script, "")
+    assert refused.wait() == 1
+    assert "setup=" in refused.output and "artifacts=" in refused.output
+    lab.script(script, lab.folder / "store").succeeds()
+
+    assert [trial.value for trial in lab.load("large").trials] == [200_000] * 4
+    eventually(lambda: not [*lab.project.glob(".tunequeue/packages/*"), *lab.folder.glob("store/packages/*")])
+
+
+@pytest.mark.parametrize("place", ["top", "function", "library"])
+def test_a_worker_that_lacks_a_package_declines_and_spends_no_trial(lab, place):
+    site = lab.folder / "lib" / "site-packages"
+    site.mkdir(parents=True)
+    (site / "rare.py").write_text("VALUE = 5")
+    objective = {
+        "top": "import rare\ndef objective(trial): return rare.VALUE",
+        "function": "def objective(trial):\n    import rare\n    return rare.VALUE",
+        "library": "def objective(trial): return __import__('rare').VALUE",
+    }[place]
+    lab.worker("--name", "bare")
+    source = f"{objective}\ntunequeue.create_study(study_name='s').optimize(objective, n_trials=2, n_jobs=1)"
+    script = lab.script(source, env={"PYTHONPATH": str(site)})
+    script.says("Waiting: bare declined the run: it lacks the package 'rare'")
+    assert "'rare'" in lab.cli_json("status")["workers"][0]["declined"]["s"]
+    assert states(lab.load("s")) == (["RUNNING"] if place == "library" else [])
+
+    lab.worker(env={"PYTHONPATH": str(site)})
+    script.succeeds()
+    assert [trial.value for trial in lab.load("s").trials] == [5, 5]
+
+
+def test_an_import_that_the_submitter_lacks_too_is_the_objectives_error(pool):
+    def objective(trial):
+        import no_such_package_anywhere  # noqa: F401
+
+    with pytest.raises(ModuleNotFoundError):
+        pool.study().optimize(objective, n_trials=1)
+
+
+def test_a_worker_with_another_python_is_named(lab):
+    lab.worker("--name", "old")
+    script = lab.script(
+        """
+        import sys
+        from unittest import mock
+        study = tunequeue.create_study()
+        with mock.patch("tunequeue.submission.sys", version_info=(3, 99)):
+            study.optimize(lambda trial: 0, n_trials=1)
+        """
+    )
+    script.says("old has Python {}.{}, and the run 3.99".format(*sys.version_info))
+
+
+def test_the_snapshot_leaves_out_environments_and_data(tmp_path):
+    for name in ("a.py", "pkg/b.py", "pkg/ns/c.py", ".git/d.py", "pkg/.e.py", "notes.txt", "my-results/f.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    venv.create(tmp_path / "env")
+    (tmp_path / "env" / "bin" / "tool.py").touch()
+    (tmp_path / "pkg" / "loop").symlink_to(tmp_path)
+    for place in range(600):
+        (tmp_path / "images" / f"class{place}").mkdir(parents=True)
+    (tmp_path / "images" / "class0" / "label.py").touch()
+
+    files = source.collect({str(tmp_path): None}, [])
+    assert sorted(os.path.relpath(path, tmp_path) for path in files) == ["a.py", "pkg/b.py", "pkg/ns/c.py"]
+
+
+class Notebook:
+    def __init__(self, lab):
+        self.manager = jupyter_client.KernelManager(ip="127.0.0.1")
+        self.manager.kernel_spec.argv[0] = sys.executable
+        self.manager.start_kernel(cwd=str(lab.project), env={**os.environ, "IPYTHONDIR": str(lab.folder)})
+        lab.cleanups.callback(self.manager.cleanup_resources)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        lab.cleanups.callback(self.client.stop_channels)
+        self.client.wait_for_ready(60)
+
+    def run(self, cell, interrupt_at=None):
+        """All that the cell shows. It is interrupted once it has shown the text `interrupt_at`."""
+        shown = []
+
+        def collect(message):
+            nonlocal interrupt_at
+            content = message["content"]
+            shown.extend([content.get("text", ""), content.get("data", {}).get("text/plain", "")])
+            shown.extend(content.get("traceback", []))
+            if interrupt_at and interrupt_at in "".join(shown):
+                interrupt_at = None
+                self.manager.interrupt_kernel()
+
+        self.client.execute_interactive(cell, output_hook=collect, timeout=120, stop_on_error=False)
+        return "\n".join(shown)
+
+
+def test_a_notebook_with_its_local_pool(lab, board):
+    notebook = Notebook(lab)
+    notebook.run("import os, time, tunequeue\nstudy = tunequeue.create_study(study_name='nb')\nSCALE = 2")
+    notebook.run(
+        "def objective(trial):\n"
+        "    while trial.number == 1 and not os.path.exists('go'):\n"
+        "        time.sleep(0.02)\n"
+        "    return SCALE * trial.suggest_int('x', 3, 3)"
+    )
+    shown = notebook.run("study.optimize(objective, total_trials=2, n_jobs=1)", interrupt_at="CPU  trial 1")
+    assert "1/2" in shown and "best 6" in shown and "KeyboardInterrupt" in shown
+    assert "['COMPLETE', 'WAITING']" in notebook.run("[trial.state.name for trial in study.trials]")
+
+    Path("go").touch()
+    assert "[6.0, 6.0]" in notebook.run(
+        "await study.submit(objective, total_trials=2)\n[t.value for t in study.trials]"
+    )
+
+    notebook.run("def broken(trial):\n    return {}['only in this cell']")
+    assert "return {}['only in this cell']" in notebook.run("study.optimize(broken, n_trials=1)")
+
+    notebook.manager.shutdown_kernel(now=True)
+    eventually(lambda: not lab.local_processes(), describe=lab.local_processes)
+
+
+def test_a_module_that_starts_a_run_on_import_is_told_to_guard_it(pool):
+    pool.write(
+        "unguarded.py",
+        """
+        import tunequeue
+        def objective(trial): return 0
+        def main(): tunequeue.create_study().optimize(objective, n_trials=1)
+        if "CUDA_VISIBLE_DEVICES" in __import__("os").environ: main()
+        """,
+    )
+    script = pool.script("import unguarded; unguarded.main()")
+    assert script.wait() == 1
+    assert 'if __name__ == "__main__"' in script.output
+    assert tunequeue.TunequeueError.__name__ in script.output
