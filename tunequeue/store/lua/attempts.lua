@@ -79,7 +79,7 @@ function ops.claim(args)
     for name, value in pairs(take(number, trial)) do write_attr(study, number, name, value) end
   end
   local checkpoint = peek(study_key(study, 'checkpoints'), number)
-  attempt.number, attempt.saves = number, checkpoint ~= nil
+  attempt.number, attempt.saves, attempt.claimed = number, checkpoint ~= nil, true
   return {number = number, tries = trial.tries, seed = trial.seed, old_code = trial.old_code, checkpoint = checkpoint}
 end
 
@@ -118,6 +118,8 @@ function ops.finish(args, raw)
   call('SREM', assigned_key(attempt.worker), attempt.id)
   local run, number, verdict = edit(KEY.runs, attempt.run), attempt.number, args.verdict
   local study = run.study
+  -- Sent to a worker that was already dead, say: a trial that never began there did not bring it down.
+  if orphaned and not attempt.claimed then verdict = {} end
   run.attempts = run.attempts - 1
   remember_peak(run, 'gpu_peaks_mib', args.gpu_mib)
   remember_peak(run, 'ram_peaks_mib', args.ram_mib)

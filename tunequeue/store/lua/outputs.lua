@@ -39,9 +39,15 @@ end
 
 -- Points the trial at a new checkpoint, whose bytes come along if it is to lie in Redis.
 function ops.save(args, raw)
-  if not owner(args.attempt, args.number) then return refused('fenced') end
   local study, new = args.study, args.checkpoint
   local blobs, old = study_key(study, 'blobs'), peek(study_key(study, 'checkpoints'), args.number)
+  if not owner(args.attempt, args.number) then
+    -- A repeat of a save that went through is not refused: its writer would delete the file that we point at.
+    if old and old.location.path == new.location.path then return {vacate = true} end
+    return refused('fenced')
+  end
+  -- Were Redis to keep a checkpoint whose parameters it has lost, the trial could go on from it with others.
+  if args.mark and not journal_reaches(study, args.mark[1], args.mark[2]) then return refused('rewound') end
   if new.location.place == 'redis' then
     local bytes = table.concat(raw)
     local total = #bytes
@@ -54,7 +60,7 @@ function ops.save(args, raw)
   if old and old.location.path ~= new.location.path then drop_checkpoint(study, args.number) end
   put(study_key(study, 'checkpoints'), args.number, new)
   -- A trial that gets further between losses is not what keeps bringing workers down.
-  if old and (new.step or -1) > (old.step or -1) then edit(study_key(study, 'open'), args.number).losses = nil end
+  if (new.step or -1) > (old and old.step or -1) then edit(study_key(study, 'open'), args.number).losses = nil end
   local attempt = edit(KEY.attempts, args.attempt)
   if not attempt.saves then wake('dispatcher') end
   attempt.saves = true

@@ -24,7 +24,9 @@ function ops.take(args)
   if args.holder then
     local taker = args.attempt and peek(KEY.attempts, args.attempt)
     if args.attempt and (not taker or taker.revoked) then return refused('fenced') end
-    if holder and holder ~= args.holder and tonumber(expires) > real_time() then
+    -- An attempt meets a hold of its own if Redis has lost the write that ended it.
+    local own = holder == args.holder or attempt == args.attempt
+    if holder and not own and tonumber(expires) > real_time() then
       local holding = peek(KEY.attempts, attempt)
       if attempt == '' or (holding and not holding.revoked) then return {wait_on = key .. ':free'} end
     end

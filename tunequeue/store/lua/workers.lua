@@ -40,17 +40,18 @@ function ops.lead(args)
 end
 
 -- From here on its attempts cannot write. `how` is lost or left.
+-- Of all who notice at once, only one is told that it removed the worker, and so clears up its queues.
 function ops.remove_worker(args)
   local expires = call('ZSCORE', KEY.leases, args.worker)
   if args.if_lapsed and (not expires or tonumber(expires) > now()) then return {removed = false} end
-  call('HDEL', KEY.workers, args.worker)
+  local removed = call('HDEL', KEY.workers, args.worker) == 1
   call('ZREM', KEY.leases, args.worker)
   if call('HGET', KEY.dispatcher, 'worker') == args.worker then call('DEL', KEY.dispatcher) end
   for _, id in ipairs(call('SMEMBERS', assigned_key(args.worker))) do edit(KEY.attempts, id).revoked = args.how end
   call('DEL', assigned_key(args.worker))
   wake('dispatcher')
   wake('workers')
-  return {removed = true}
+  return {removed = removed}
 end
 
 function ops.drain(args)
