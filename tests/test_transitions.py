@@ -1,0 +1,584 @@
+"""The transitions in Redis, in random orders, against a model that knows only the design's promises."""
+
+import itertools
+import json
+import sys
+from dataclasses import dataclass, field
+from typing import get_args
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+
+from tunequeue import processes
+from tunequeue.errors import Vacate
+from tunequeue.policy.outcomes import Circumstances, Ending, Kind, judge
+from tunequeue.policy.placement import plan
+from tunequeue.policy.records import Attempt, Checkpoint, Location, Run, Worker
+from tunequeue.store import artifacts, checkpoints, entries, ledger, upkeep
+from tunequeue.store.entries import Op
+from tunequeue.store.journal import Fence, Journal
+from tunequeue.store.link import Link, Refused
+from tunequeue.store.replica import TRIALS_PER_STUDY
+from tunequeue.store.storage import JournalsStorage
+from tunequeue.study import Study
+
+WORKERS, SLOTS = ("a", "b"), 2
+FINAL = ("COMPLETE", "PRUNED", "FAIL")
+# The design's table of outcomes. After any other ending, the trial goes on.
+RESULTS = {"complete": "COMPLETE", "pruned": "PRUNED", "out_of_memory": "PRUNED"}
+RESULTS |= dict.fromkeys(("error", "caught", "timeout"), "FAIL")
+STRIKES = {"crashed": ("crashes", 2), "lost": ("losses", 3), "gpu_fault": ("losses", 3)}
+
+picks = st.integers(0, 11)
+goals = st.tuples(st.sampled_from(["n_trials", "total_trials"]), st.integers(1, 8))
+
+
+class LossyLink(Link):
+    """Loses the first reply to each call if told to, and so makes the call twice, as a patient link would."""
+
+    loses_replies = False
+    meanwhile = None  # what happens between the two
+
+    def call(self, op, *raw, **args):
+        if (self.loses_replies or self.meanwhile) and op != "dispatch":  # a dispatcher plans anew instead
+            super().call(op, *raw, **args)
+            meanwhile, self.meanwhile = self.meanwhile, None
+            if meanwhile:
+                meanwhile()
+        return super().call(op, *raw, **args)
+
+
+@dataclass(eq=False)
+class ModelRun:
+    record: Run
+    finished: list[int] = field(default_factory=list)
+    paused: bool = False
+    closed: str = ""
+    ended: bool = False
+
+
+@dataclass(eq=False)
+class ModelTrial:
+    number: int
+    state: str
+    run: ModelRun | None = None
+    value: float | None = None
+    tries: int = 0
+    reports: dict[int, float] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+    crashes: int = 0
+    losses: int = 0
+
+
+@dataclass(eq=False)
+class ModelAttempt:
+    record: Attempt
+    run: ModelRun
+    trial: ModelTrial | None
+    journal: Journal | None = None  # once it has claimed
+    stopped: bool = False
+    orphaned: str = ""
+    over: bool = False
+
+    @property
+    def may_write(self):
+        return not (self.over or self.orphaned or (self.trial and self.trial.state in FINAL))
+
+
+def one_of(items, pick):
+    return items[pick % len(items)]
+
+
+class Transitions(RuleBasedStateMachine):
+    def __init__(self, lab):
+        super().__init__()
+        lab.redis.client.flushall()
+        self.redis, self.link, self.plain = lab.redis.client, LossyLink(lab.url).hurried(), lab.link
+        self.folder, self.draft = artifacts.make_folder(lab.new_folder("files")), lab.folder / "draft"
+        self.storage = JournalsStorage(self.link)
+        self.id = self.storage.create_new_study([StudyDirection.MINIMIZE], "s")
+        self.study, self.reader = Study("s", self.storage), Journal(self.plain, self.id)
+        self.serial = itertools.count(1)
+        self.runs, self.trials, self.attempts = [], [], []
+        self.replaced, self.present = set(), set()
+        self.rounds, self.valid_round = [], None
+
+    # What the model knows.
+
+    def live_runs(self):
+        return [run for run in self.runs if not run.ended]
+
+    def live_attempts(self, run=None):
+        return [attempt for attempt in self.attempts if not attempt.over and run in (None, attempt.run)]
+
+    def unclaimed(self):
+        return [attempt for attempt in self.live_attempts() if not attempt.journal]
+
+    def writers(self):
+        """The latest attempts that have claimed, stale ones among them."""
+        return [attempt for attempt in self.attempts if attempt.journal][-6:]
+
+    def unfinished(self):
+        return [trial for trial in self.trials if trial.state not in FINAL]
+
+    def holder(self, trial):
+        return next((attempt for attempt in self.live_attempts() if attempt.trial is trial), None)
+
+    def interrupted(self, run):
+        return [trial for trial in self.unfinished() if trial.run is run and not self.holder(trial)]
+
+    def counted(self):
+        return len(self.trials) - len(self.unfinished()) - len(self.replaced)
+
+    def has_enough(self, run):
+        if run.record.n_trials:
+            return len(run.finished) >= run.record.n_trials
+        return self.counted() >= run.record.total_trials
+
+    def new_trial(self, state):
+        self.trials.append(ModelTrial(len(self.trials), state))
+        return self.trials[-1]
+
+    def close(self, trial, state, value=None):
+        trial.state, trial.value = state, value
+        if trial.run:
+            trial.run.finished.append(trial.number)
+
+    def stop(self, trial):
+        if attempt := self.holder(trial):
+            attempt.stopped = True
+        else:
+            self.close(trial, "PRUNED")
+
+    def end(self, attempt, kind, value=None):
+        attempt.over, trial = True, attempt.trial
+        if kind == "exhausted":
+            attempt.run.closed = attempt.run.closed or kind
+        if trial and trial.state not in FINAL:
+            state = RESULTS.get(kind)
+            if kind in STRIKES:
+                tally, limit = STRIKES[kind]
+                setattr(trial, tally, getattr(trial, tally) + 1)
+                state = "FAIL" if getattr(trial, tally) >= limit else None
+            if state or attempt.stopped:
+                self.close(trial, state or "PRUNED", value)
+        self.settle()
+
+    def settle(self):
+        for run in self.live_runs():
+            wound_down = run.closed == "interrupted" or (run.closed and not self.interrupted(run))
+            if not self.live_attempts(run) and (wound_down or self.has_enough(run)):
+                for trial in self.interrupted(run):
+                    trial.state, trial.run = "WAITING", None
+                run.ended = True
+
+    # Runs, and the dispatcher.
+
+    @initialize(goal=goals, loses_replies=st.booleans())
+    def begin(self, goal, loses_replies):
+        self.link.loses_replies = loses_replies
+        self.submit(goal)
+        self.fill_the_slots()
+
+    @precondition(lambda self: len(self.live_runs()) < 3)
+    @rule(goal=goals)
+    def submit(self, goal):
+        option, amount = goal
+        name = f"run-{next(self.serial):04}"
+        record = Run(
+            id=name,
+            study=self.id,
+            study_name="s",
+            python="3",
+            code="code",
+            seed="0",
+            package=Location("redis", name),
+            caller=processes.this_process(),
+            gpus=0,
+            max_failures=1000,
+            **{option: amount + (self.counted() - 1 if option == "total_trials" else 0)},
+        )
+        ledger.submit(self.link, record, b"package")
+        self.runs.append(ModelRun(record))
+        self.settle()
+
+    @precondition(live_runs)
+    @rule(pick=picks, action=st.sampled_from(["pause", "resume", "close", "stop", "interrupt"]))
+    def steer(self, pick, action):
+        run = one_of(self.live_runs(), pick)
+        ledger.steer(self.link, run.record.id, action, why="asked", grace=0)
+        run.paused = run.paused if action == "close" else action == "pause"
+        if action == "close":
+            run.closed = run.closed or "asked"
+        elif action == "interrupt" and run.closed != "stopped":
+            run.closed = "interrupted"
+        elif action == "stop":
+            run.closed = "stopped"
+            for trial in [trial for trial in self.unfinished() if trial.run is run]:
+                self.stop(trial)
+        self.settle()
+
+    @precondition(live_runs)
+    @rule()
+    def plan_a_round(self):
+        self.valid_round = f"round-{next(self.serial)}"
+        pool = ledger.lead(self.link, "dispatcher", self.valid_round)
+        # Neither the clock nor the order of a hash may steer an example, or it could not be replayed.
+        for records in (pool.runs, pool.workers, pool.attempts):
+            records.sort(key=lambda record: record.id)
+        for run in pool.runs:
+            run.served = run.hold_until = 0
+        starts = plan(pool).starts
+        self.rounds.append((self.valid_round, starts))
+
+        under_way = len(self.live_attempts()) + sum(len(self.interrupted(run)) for run in self.live_runs())
+        totals = {run.record.id: run.record.total_trials for run in self.live_runs()}
+        for planned, start in enumerate((start for start in starts if start.number is None), 1):
+            assert totals[start.run] is None or self.counted() + under_way + planned <= totals[start.run]
+
+    @precondition(lambda self: self.rounds)
+    @rule(age=st.integers(1, 2))
+    def commit_a_round(self, age):
+        """The pool may have changed since the plan, which may also have been overtaken or applied already."""
+        round_id, starts = self.rounds[-age:][0]
+        records = [
+            Attempt(id=f"attempt{next(self.serial):04}", run=start.run, worker=start.worker, number=start.number)
+            for start in starts
+        ]
+        made = ledger.dispatch(self.link, round_id, [(record, 0) for record in records], {})
+        if round_id != self.valid_round:
+            assert not made
+            return
+        self.valid_round = None
+        for record in records:
+            run = next(run for run in self.runs if run.record.id == record.run)
+            trial = None if record.number is None else self.trials[record.number]
+            wanted = not (run.ended or run.paused or run.closed in ("stopped", "interrupted"))
+            possible = record.worker in self.present and (not trial or trial in self.interrupted(run))
+            assert (record in made) == (wanted and possible)
+            if record in made:
+                self.attempts.append(ModelAttempt(record, run, trial))
+
+    @rule()
+    def dispatch(self):
+        for name in WORKERS:
+            own = processes.this_process()
+            worker = Worker(id=name, name=name, host=name, process=own, python="3", cores=SLOTS, cpu_slots=SLOTS)
+            worker.lost_after = 3600
+            ledger.beat(self.link, worker)
+            self.present.add(name)
+        self.plan_a_round()
+        self.commit_a_round(age=1)
+
+    @precondition(live_runs)
+    @rule()
+    def fill_the_slots(self):
+        self.dispatch()
+        for pick in reversed(range(len(self.unclaimed()))):
+            self.claim(pick)
+
+    # Attempts.
+
+    @precondition(unclaimed)
+    @rule(pick=picks)
+    def claim(self, pick):
+        attempt = one_of(self.unclaimed(), pick)
+        run, claim_id = attempt.run, str(next(self.serial))
+        if not attempt.may_write or (not attempt.trial and (run.closed or run.paused or self.has_enough(run))):
+            with pytest.raises(Vacate):
+                ledger.claim(self.link, attempt.record, claim_id, "host")
+            return
+        claim = ledger.claim(self.link, attempt.record, claim_id, "host")
+        waiting = [trial for trial in self.trials if trial.state == "WAITING"]
+        trial = attempt.trial = attempt.trial or (waiting[0] if waiting else self.new_trial("RUNNING"))
+        trial.state, trial.run, trial.tries = "RUNNING", run, trial.tries + 1
+        assert (claim.number, claim.tries, claim.checkpoint) == (trial.number, trial.tries, trial.checkpoint)
+        attempt.record.number, attempt.journal = claim.number, Journal(self.link, self.id)
+        attempt.journal.set_fence(Fence(attempt.record.id, claim.number))
+
+    @precondition(writers)
+    @rule(pick=picks, step=st.integers(0, 2))
+    def report(self, pick, step):
+        attempt, value = one_of(self.writers(), pick), next(self.serial)
+        entry = entries.encode(Op.REPORT, trial_id=attempt.trial.number, step=step, intermediate_value=value)
+        if attempt.may_write:
+            attempt.journal.write(entry, number=attempt.trial.number)
+            attempt.trial.reports[step] = value
+        else:
+            with pytest.raises(Vacate):
+                attempt.journal.write(entry, number=attempt.trial.number)
+
+    @precondition(writers)
+    @rule(pick=picks, step=st.integers(0, 2), lost_before_the_reply=st.booleans())
+    def save(self, pick, step, lost_before_the_reply):
+        attempt = one_of(self.writers(), pick)
+        trial, name = attempt.trial, f"checkpoints/{attempt.trial.number}/{attempt.record.id}-{next(self.serial):04}"
+        checkpoint = Checkpoint(Location("folder", name, self.folder), "file", step)
+        self.draft.write_text(name)
+        arguments = self.link, attempt.run.record, attempt.record, checkpoint, self.draft, None
+        if not attempt.may_write:
+            with pytest.raises(Vacate):
+                checkpoints.commit(*arguments)
+            return
+        if lost_before_the_reply:
+            self.link.meanwhile = lambda: self.remove_worker(attempt.record.worker, "lost", tidy=False)
+        assert checkpoints.commit(*arguments) or not lost_before_the_reply, "it must be told to go"
+        if not trial.checkpoint or step > trial.checkpoint.step:
+            trial.losses = 0
+        trial.checkpoint = checkpoint
+
+    @precondition(live_attempts)
+    @rule(pick=picks, kind=st.sampled_from(get_args(Kind)))
+    def finish(self, pick, kind):
+        self.send_ending(one_of(self.live_attempts(), pick), kind)
+
+    @precondition(lambda self: self.attempts)
+    @rule(pick=picks)
+    def complete_late(self, pick):
+        self.send_ending(one_of(self.attempts, pick), "complete")
+
+    def send_ending(self, attempt, kind):
+        if kind in RESULTS and not attempt.journal:
+            kind = "interrupted"  # there is no result without a claim
+        value = next(self.serial) / 7 if kind == "complete" else None
+        ending = Ending(kind, values=[json.dumps(value)] if value else [])
+        ending.mark = attempt.journal.mark if attempt.journal else None
+        verdict = judge(ending, attempt.record, Circumstances(history=ledger.history(self.link, attempt.record.id)))
+        ledger.finish(self.link, attempt.record, ending, verdict)
+        if not (attempt.over or attempt.orphaned):
+            self.end(attempt, kind, value)
+
+    @precondition(live_attempts)
+    @rule(pick=picks, kind=st.sampled_from(["crashed", "lost"]), times=st.integers(1, 3))
+    def keep_dying(self, pick, kind, times):
+        """Single steps would seldom take one trial to its limit."""
+        for _ in range(times):
+            if self.live_attempts():
+                self.finish(pick, kind)
+                pick = -1
+                self.fill_the_slots()
+
+    @rule(name=st.sampled_from(WORKERS), how=st.sampled_from(["lost", "left"]), tidy=st.booleans())
+    def remove_worker(self, name, how, tidy):
+        assert not ledger.remove_worker(self.link, name, "lost", if_lapsed=True)
+        assert ledger.remove_worker(self.plain, name, how) == (name in self.present)
+        self.present.discard(name)
+        for attempt in self.live_attempts():
+            if attempt.record.worker == name:
+                attempt.orphaned = attempt.orphaned or how
+        if tidy:
+            self.tidy()
+
+    @precondition(lambda self: any(attempt.orphaned for attempt in self.live_attempts()))
+    @rule()
+    def tidy(self):
+        pool = ledger.snapshot(self.link)
+        pool.attempts.sort(key=lambda attempt: attempt.id)
+        upkeep.tidy_pool(self.link, pool)
+        for attempt in self.live_attempts():
+            if attempt.orphaned:
+                self.end(attempt, "lost" if attempt.orphaned == "lost" and attempt.journal else "interrupted")
+
+    # What users do to trials.
+
+    @rule()
+    def enqueue(self):
+        self.study.enqueue_trial({"x": 1})
+        self.new_trial("WAITING")
+
+    @precondition(unfinished)
+    @rule(pick=picks, state=st.sampled_from(FINAL))
+    def finish_from_outside(self, pick, state):
+        trial, value = one_of(self.unfinished(), pick), 1.0 if state == "COMPLETE" else None
+        trial_id = self.id * TRIALS_PER_STUDY + trial.number
+        assert self.storage.set_trial_state_values(trial_id, TrialState[state], value and [value])
+        self.close(trial, state, value)
+        self.settle()
+
+    @precondition(unfinished)
+    @rule(pick=picks)
+    def stop_trial(self, pick):
+        trial = one_of(self.unfinished(), pick)
+        ledger.stop_trial(self.plain, self.id, trial.number)  # a repeat is told that it has finished already
+        self.stop(trial)
+        self.settle()
+
+    @precondition(lambda self: any(trial.state == "FAIL" for trial in self.trials))
+    @rule()
+    def retry(self):
+        failed = [trial.number for trial in self.trials if trial.state == "FAIL" and trial.number not in self.replaced]
+        assert self.study.retry() == failed
+        self.replaced.update(failed)
+        for _ in failed:
+            self.new_trial("WAITING")
+
+    # What must always hold.
+
+    @invariant()
+    def all_holds(self):
+        pool = ledger.snapshot(self.plain)
+        self.the_journal_replays_to_the_model()
+        self.unfinished_trials_keep_their_last_checkpoint()
+        self.the_books_agree(pool)
+        self.nothing_is_held_twice_or_beyond_its_limit(pool)
+
+    def the_journal_replays_to_the_model(self):
+        stored = [
+            (t.state.name, t.value, t.intermediate_values, t.user_attrs.get("tunequeue:attempts", 0))
+            for t in self.reader.sync().trials()
+        ]
+        assert stored == [(t.state, t.value, t.reports, t.tries) for t in self.trials]
+
+    def unfinished_trials_keep_their_last_checkpoint(self):
+        stored = checkpoints.all_checkpoints(self.plain, self.id)
+        for trial in self.unfinished():
+            assert stored.get(trial.number) == trial.checkpoint
+            if trial.checkpoint:
+                assert artifacts.local_path(trial.checkpoint.location).read_text() == trial.checkpoint.location.path
+
+    def the_books_agree(self, pool):
+        prefix = f"tunequeue:study:{self.id}"
+        assert {a.id: a.number for a in pool.attempts} == {a.record.id: a.record.number for a in self.live_attempts()}
+        assert {r.id: (r.attempts, sorted(r.waiting), r.finished, r.study_finished) for r in pool.runs} == {
+            run.record.id: (
+                len(self.live_attempts(run)),
+                [trial.number for trial in self.interrupted(run)],
+                len(run.finished),
+                self.counted(),
+            )
+            for run in self.live_runs()
+        }
+        stored = {int(number): json.loads(text) for number, text in self.redis.hgetall(f"{prefix}:open").items()}
+        assert {number: (trial.get("run"), trial.get("attempt")) for number, trial in stored.items()} == {
+            trial.number: (trial.run and trial.run.record.id, (holder := self.holder(trial)) and holder.record.id)
+            for trial in self.unfinished()
+        }
+        for trial in self.unfinished():
+            history = stored[trial.number]
+            assert (history.get("crashes", 0), history.get("losses", 0)) == (trial.crashes, trial.losses)
+        waiting = [trial.number for trial in self.trials if trial.state == "WAITING"]
+        assert list(map(int, self.redis.zrange(f"{prefix}:waiting", 0, -1))) == waiting
+
+    def nothing_is_held_twice_or_beyond_its_limit(self, pool):
+        numbers = [attempt.number for attempt in pool.attempts if attempt.number is not None]
+        assert len(numbers) == len(set(numbers))
+        for name in WORKERS:
+            assert sum(attempt.worker == name and not attempt.revoked for attempt in pool.attempts) <= SLOTS
+        for run in pool.runs:
+            taken = sum(trial.run is not None and trial.run.record.id == run.id for trial in self.trials)
+            assert run.n_trials is None or taken <= run.n_trials
+
+    def drive_to_the_end(self):
+        self.tidy()
+        for pick in reversed(range(len(self.live_runs()))):
+            self.steer(pick, "resume")
+        while self.live_runs():
+            before = len(self.attempts), len(self.live_attempts())
+            self.fill_the_slots()
+            for attempt in self.live_attempts():
+                self.send_ending(attempt, "complete")
+            assert (len(self.attempts), 0) != before, "a run is stuck"
+
+    def teardown(self):
+        if sys.exception() is None:  # else it would bury the failure that ended the example
+            self.every_run_ends_with_its_count()
+        self.link.client.close()
+
+    def every_run_ends_with_its_count(self):
+        self.drive_to_the_end()
+        self.submit(("total_trials", len(self.unfinished()) + 2))
+        self.drive_to_the_end()
+        self.all_holds()
+
+        trials = self.reader.sync().trials()
+        assert all(trial.state.is_finished() for trial in trials)
+        assert len(trials) - len(self.replaced) == self.runs[-1].record.total_trials
+        for run in self.runs:
+            watched = ledger.watch(self.plain, run.record)
+            assert watched.run.ended
+            assert sorted(watched.finished) == sorted(run.finished)
+            if run.record.n_trials and not run.closed:
+                assert len(watched.finished) == run.record.n_trials
+        journal = map(entries.decode, self.redis.lrange(f"tunequeue:study:{self.id}:journal", 0, -1))
+        results = [entry["trial_id"] for entry in journal if "datetime_complete" in entry]
+        assert sorted(results) == list(range(len(trials)))
+
+
+def test_any_order_of_transitions_keeps_the_promises(lab):
+    chosen = settings(
+        max_examples=40,
+        stateful_step_count=30,
+        derandomize=True,
+        phases=[Phase.generate],  # shrinking takes minutes, and the steps that failed are printed without it
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Transitions(lab), settings=chosen)
+
+
+@pytest.fixture
+def machine(lab):
+    """For orders that once went wrong, so that they do not depend on being drawn."""
+    machine = Transitions(lab)
+    machine.begin(("n_trials", 2), loses_replies=False)
+    return machine
+
+
+def test_a_save_repeated_after_its_worker_was_lost_keeps_its_file(machine):
+    machine.save(pick=0, step=0, lost_before_the_reply=True)
+    machine.unfinished_trials_keep_their_last_checkpoint()
+
+
+def test_workers_that_die_before_a_trial_begins_there_do_not_fail_it(machine):
+    for _ in range(4):
+        for name in WORKERS:
+            machine.remove_worker(name, "lost", tidy=True)
+        machine.dispatch()
+    assert [trial.state for trial in machine.study.trials] == [TrialState.RUNNING] * 2
+
+
+def test_a_first_checkpoint_counts_as_progress_between_losses(machine):
+    for saves in (False, False, True):
+        if saves:
+            machine.save(pick=-1, step=0, lost_before_the_reply=False)
+        machine.finish(pick=-1, kind="lost")
+        machine.fill_the_slots()
+    assert [trial.state for trial in machine.study.trials] == [TrialState.RUNNING] * 2
+
+
+def test_an_attempt_does_not_wait_for_a_sampler_whose_return_redis_has_lost(machine):
+    first, second = (attempt.record.id for attempt in machine.live_attempts())
+    machine.study._sampler.offer()
+
+    def must_wait(attempt, holder):
+        return (
+            "wait_on"
+            in machine.link.call("take", study=machine.id, what="sampler", attempt=attempt, holder=holder).fields
+        )
+
+    assert [must_wait(first, "one"), must_wait(first, "two"), must_wait(second, "three")] == [False, False, True]
+
+
+def test_a_checkpoint_is_refused_if_redis_has_lost_what_came_before_it(machine):
+    machine.report(pick=0, step=0)
+    attempt = machine.writers()[0]
+    machine.redis.rpop(f"tunequeue:study:{machine.id}:journal")
+    owner = {"study": machine.id, "attempt": attempt.record.id, "number": attempt.trial.number}
+    checkpoint = Checkpoint(Location("folder", "name", machine.folder), "file")
+
+    with pytest.raises(Refused, match="rewound"):
+        machine.link.call("save", checkpoint=checkpoint, mark=attempt.journal.mark, **owner)
+    assert checkpoints.all_checkpoints(machine.link, machine.id) == {}
