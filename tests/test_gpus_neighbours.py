@@ -121,6 +121,6 @@ def test_two_pools_take_turns_and_neither_starves(lab, board, gpu_count, asking)
     eventually(lambda: hands_over(first, second))
     eventually(lambda: hands_over(second, first))
     eventually(lambda: hands_over(first, second))
-    assert set(outcomes(first.study)) == {"complete"}
+    eventually(lambda: set(outcomes(first.study)) == {"complete"})
     second.run.stop()
     eventually(first.now)

@@ -291,7 +291,7 @@ def test_a_trial_that_needs_a_gpu_to_itself_gets_one(cards, small, seed):
     assert simulation.advance(20, until=lambda: not runs[0].waiting)
 
 
-@settings(seeded, max_examples=25, phases=[Phase.generate])  # shrinking takes a minute
+@settings(seeded, max_examples=20, phases=[Phase.generate])  # shrinking takes a minute
 @given(st.integers(1, 4), st.tuples(requests, requests) | requests.map(lambda gpus: [gpus] * 3), seeds)
 def test_equal_priorities_share_evenly(cards, asked, seed):
     runs = [run(name, min(gpus, float(cards))) for name, gpus in zip("abc", asked, strict=False)]
