@@ -50,6 +50,16 @@ def _is_python(process: psutil.Process) -> bool:
         return False
 
 
+def _without_open_transaction(kept: bytes) -> int:
+    """The length that `redis-check-aof --fix` would leave.
+
+    Left to itself, Redis 7.0 keeps the first half of a torn script in its file, and applies that half at the
+    restart after next. No client can guard against that, so it is a limit of the promise and not tested here.
+    """
+    begun = kept.rfind(b"*1\r\n$5\r\nMULTI\r\n")
+    return begun if begun > kept.rfind(b"*1\r\n$4\r\nEXEC\r\n") else len(kept)
+
+
 class Injector:
     def __init__(self, arena: Arena, witness: Witness) -> None:
         self._arena, self._witness = arena, witness
@@ -132,6 +142,6 @@ class Injector:
         self._kill_redis()
         written = file.read_bytes()
         with file.open("r+b") as opened:
-            opened.truncate(seen + int(where * (len(written) - seen)))
+            opened.truncate(_without_open_transaction(written[: seen + int(where * (len(written) - seen))]))
         created = len(re.findall(rb'\{"op_code":%d,' % Op.CREATE_TRIAL, written))
         return frozenset(range(created)) - self._witness.finished
