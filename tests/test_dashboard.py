@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import sys
+import urllib.error
 import urllib.request
 
 import pytest
@@ -92,6 +93,9 @@ def test_failing_a_running_trial_ends_its_process_and_the_run_goes_on(pool, dash
     [stuck] = board.wait("stuck")
     trial = dashboard.trials(study.study_name)[1]
     assert trial["state"] == "Running"
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        dashboard.api(f"studies/{dashboard.studies()[study.study_name]}/rename", study_name="too soon")
+    assert "too soon" not in dashboard.studies()
     dashboard.api(f"trials/{trial['trial_id']}/tell", state="Fail")
     eventually(lambda: not is_running(stuck["pid"]), 20)
     run.wait(60)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tunequeue.cli import pool, results, steer, watch
+from tunequeue.cli import dashboard, pool, results, steer, watch
 from tunequeue.errors import OptionError, TunequeueError
 from tunequeue.text import plain
 from tunequeue.version import __version__
@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 
 for command in (
-    *(pool.worker, pool.up, pool.down, pool.dashboard, watch.status, watch.top),
+    *(pool.worker, pool.up, pool.down, dashboard.dashboard, watch.status, watch.top),
     *(results.studies, results.trials, results.best, results.logs, results.delete),
     *(steer.pause, steer.resume, steer.stop, steer.retry, steer.drain, steer.undrain),
 ):

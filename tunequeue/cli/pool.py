@@ -1,4 +1,4 @@
-"""Commands that run parts of a pool: worker, up, down and dashboard."""
+"""Commands that run parts of a pool: worker, up and down."""
 
 import contextlib
 import ipaddress
@@ -7,7 +7,6 @@ import os
 import select
 import signal
 import socket
-import sys
 import time
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -15,7 +14,7 @@ from urllib.parse import urlsplit
 import typer
 
 from tunequeue.cli.common import PasswordFile, Url, has_pool, reach
-from tunequeue.errors import OptionError, PoolError, TunequeueError
+from tunequeue.errors import OptionError, PoolError
 from tunequeue.text import count, plain
 
 _DOWN_SECONDS = 120
@@ -67,6 +66,9 @@ def worker(
     listen: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Add this host's GPUs and cores to a pool."""
+    from tunequeue.worker.launch import Launch
+
+    early = Launch({}) if owner else None  # its script is about to submit, and the two can import side by side
     import asyncio
 
     from tunequeue.worker.config import Config
@@ -91,7 +93,7 @@ def worker(
                 os.write(0, b".")
 
     try:
-        asyncio.run(Daemon(connection.link, config, released).serve(joined))
+        asyncio.run(Daemon(connection.link, config, released).serve(joined, early))
     finally:
         if listen and connection.local:
             connection.local.stop_listening()
@@ -166,41 +168,3 @@ def down(url: Url = None, password_file: PasswordFile = None) -> None:
         print("A script is still running in this folder. Redis stops when it ends.")
     else:
         print("The pool is down. Its studies are kept.")
-
-
-def dashboard(
-    url: Url = None,
-    password_file: PasswordFile = None,
-    host: Annotated[
-        str, typer.Option(envvar="TUNEQUEUE_DASHBOARD_HOST", help="The address to serve on.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="TUNEQUEUE_DASHBOARD_PORT", min=0, max=65535)] = 8080,
-) -> None:
-    """Serve the Optuna dashboard over all the pool's studies."""
-    import socketserver
-    from wsgiref import simple_server
-
-    try:
-        import optuna_dashboard
-    except ModuleNotFoundError:
-        raise TunequeueError("The dashboard is an extra. Install it with `pip install optuna-dashboard`.") from None
-    from tunequeue.storage import Storage
-
-    class Server(socketserver.ThreadingMixIn, simple_server.WSGIServer):
-        daemon_threads = True
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
-    class QuietHandler(simple_server.WSGIRequestHandler):
-        def log_message(self, format: str, *args: Any) -> None:
-            pass
-
-    site = optuna_dashboard.wsgi(Storage._over(reach(url, password_file, create=True)))
-    try:
-        server = simple_server.make_server(host, port, site, Server, QuietHandler)
-    except OSError as error:
-        raise OptionError(f"Cannot serve on {host}, port {port}: {error}. Give another --host or --port.") from None
-    if not ipaddress.ip_address(server.socket.getsockname()[0]).is_loopback:
-        print("Warning: the dashboard has no login. Whoever reaches it can change and delete studies.", file=sys.stderr)
-    print(f"The dashboard is at http://{f'[{host}]' if ':' in host else host}:{server.server_port}/", flush=True)
-    with contextlib.suppress(KeyboardInterrupt):
-        server.serve_forever()

@@ -13,8 +13,6 @@ import threadpoolctl
 from tunequeue.policy.records import Attempt
 from tunequeue.trial.wire import THREAD_VARIABLES, Assignment
 
-# Left alone, TensorFlow and JAX take most of each card that they see, also in a template that only imports them.
-MEMORY_ON_DEMAND = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _JAX_LIMITS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # it refuses to start if both are set
 _CONTEXT_MIB = 500  # what CUDA itself holds beside torch's allocator, roughly
 _PROBE_SECONDS = 30

@@ -125,6 +125,7 @@ def main() -> None:
     order, stage = wire.receive(), None
     if not isinstance(order, Order):
         return
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(order.gpus)
     try:
         processes.die_with_parent()  # nothing reads the wire while `setup` runs, which may take long
         try:

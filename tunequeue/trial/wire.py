@@ -27,6 +27,7 @@ class Order(_Message):
     scratch: str
     host: str
     home: str  # the worker's own directory, for outputs where the script's is not seen
+    gpus: list[str]  # visible while libraries are imported, as some decide then whether there is a GPU
 
 
 class Assignment(_Message):

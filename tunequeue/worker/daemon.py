@@ -25,6 +25,7 @@ from tunequeue.worker import dispatcher, host
 from tunequeue.worker.config import Config
 from tunequeue.worker.execution import Execution
 from tunequeue.worker.gpus import Gpus, Occupant
+from tunequeue.worker.launch import Launch
 from tunequeue.worker.runs import Runs
 
 T = TypeVar("T")
@@ -65,12 +66,13 @@ class Daemon:
         self._news = True
         self._sync_due.set()
 
-    async def serve(self, on_ready: Callable[[], None]) -> None:
+    async def serve(self, on_ready: Callable[[], None], early: Launch | None) -> None:
+        """`early` is a template that has been started ahead, for the first run."""
         loop = asyncio.get_running_loop()
         loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(32))
         processes.adopt_orphans()
         scratch = host.make_scratch()
-        self.runs = Runs(self._link.url, scratch)
+        self.runs = Runs(self._link.url, scratch, early)
         try:
             self._sweep()
             await self.gpus.discover(self._config)

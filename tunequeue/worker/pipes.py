@@ -16,8 +16,8 @@ _READ_BYTES, _FLOOD_PAUSE = 2**16, 0.002
 class Output:
     """A pipe that is read without blocking, and slowly enough that a flood cannot take the worker's time."""
 
-    def __init__(self, on_data: Callable[[bytes], None]) -> None:
-        self._reader, self.writer = os.pipe()
+    def __init__(self, reader: int, on_data: Callable[[bytes], None]) -> None:
+        self._reader = reader
         os.set_blocking(self._reader, False)
         self._on_data, self._open = on_data, True
         self._listen()
@@ -54,8 +54,7 @@ class Output:
 
 
 class Channel:
-    def __init__(self, on_message: Callable[[wire.Message | None], None]) -> None:
-        ours, self.theirs = socket.socketpair()
+    def __init__(self, ours: socket.socket, on_message: Callable[[wire.Message | None], None]) -> None:
         self.wire, self._on_message = wire.Wire(ours), on_message
         asyncio.get_running_loop().add_reader(ours, self.drain)
 

@@ -9,12 +9,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from tunequeue.policy.outcomes import Ending
 from tunequeue.policy.records import Attempt, Decline, Run
-from tunequeue.trial.resources import MEMORY_ON_DEMAND
 from tunequeue.trial.wire import Order
+from tunequeue.worker.launch import Launch, template_environment
 from tunequeue.worker.templates import Template, TrialProcess
 
 log = logging.getLogger("tunequeue")
@@ -31,8 +29,8 @@ class _Kept(NamedTuple):
 
 
 class Runs:
-    def __init__(self, url: str, scratch: Path) -> None:
-        self._url, self._scratch = url, scratch
+    def __init__(self, url: str, scratch: Path, early: Launch | None) -> None:
+        self._url, self._scratch, self._early = url, scratch, early
         self._templates: dict[str, Template] = {}
         self._living: list[Template] = []  # also those that are closing
         self._kept: dict[TrialProcess, _Kept] = {}
@@ -48,11 +46,18 @@ class Runs:
         if run.id not in self._templates or self._templates[run.id].closing:
             scratch = self._scratch / f"{run.id}-{os.urandom(3).hex()}"
             scratch.mkdir(parents=True)
-            run = msgspec.structs.replace(run, env=MEMORY_ON_DEMAND | run.env) if gpus else run
-            order = Order(self._url, run, str(scratch), socket.gethostname(), os.getcwd())
-            self._templates[run.id] = Template(order, gpus, self._pids)
+            order = Order(self._url, run, str(scratch), socket.gethostname(), os.getcwd(), gpus)
+            self._templates[run.id] = Template(self._launch(run), order, self._pids)
             self._living.append(self._templates[run.id])
         return self._templates[run.id]
+
+    def _launch(self, run: Run) -> Launch:
+        early, self._early = self._early, None
+        if early and early.environment == template_environment(run.env) and early.process.poll() is None:
+            return early
+        if early:
+            early.discard()
+        return Launch(run.env)
 
     def _pids(self) -> set[int]:
         return {template.process.pid for template in self._living if template.process.returncode is None}
@@ -116,6 +121,8 @@ class Runs:
         self._living = [template for template in self._living if not template.gone.is_set()]
 
     async def close(self) -> None:
+        if self._early:
+            self._early.discard()
         while self._living:
             self.tidy(set(), set())
             await asyncio.sleep(0.005)

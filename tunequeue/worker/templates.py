@@ -8,8 +8,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,37 +17,14 @@ from tunequeue.policy.records import Usage
 from tunequeue.store.logs import OutputBuffer
 from tunequeue.text import plain
 from tunequeue.trial import wire
-from tunequeue.worker import host
+from tunequeue.worker.launch import Launch
 from tunequeue.worker.pipes import Channel, Output
 
 log = logging.getLogger("tunequeue")
 
-# Frameworks that find these take the trial for one rank of the batch job that started the worker.
-_LAUNCHER_PREFIXES = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "LSB_", "JSM_", "TORCHELASTIC_")
-_LAUNCHER_VARIABLES = {
-    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "ROLE_RANK", "MASTER_ADDR", "MASTER_PORT"),
-    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
-}
-
-
-def template_environment(chosen: dict[str, str], gpus: list[str]) -> dict[str, str]:
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(_LAUNCHER_PREFIXES) and name not in _LAUNCHER_VARIABLES
-    }
-    return {
-        **inherited,
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that asking for CUDA does not start it
-        **chosen,
-        **dict.fromkeys(wire.THREAD_VARIABLES, "1"),  # a pool of threads started before a fork hangs the child
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        host.OWNER_VARIABLE: host.own_mark(),
-    }
-
 
 class TrialProcess:
-    def __init__(self, template: "Template") -> None:
+    def __init__(self, template: "Template", connection: socket.socket, output: int) -> None:
         self.template = template
         self.pid = 0
         self.exit_code: int | None = None  # None also if it went down with its template
@@ -57,8 +32,8 @@ class TrialProcess:
         self.printed = OutputBuffer()
         self.on_message: Callable[[wire.Message], None] = lambda message: None
         self.usage, self.had_neighbour = Usage(), False  # while it is kept between attempts
-        self.output = Output(self.printed.add)
-        self.channel = Channel(lambda message: self.on_message(message) if message else None)
+        self.output = Output(output, self.printed.add)
+        self.channel = Channel(connection, lambda message: self.on_message(message) if message else None)
         self._doomed = False
 
     def pids(self) -> set[int]:
@@ -88,7 +63,7 @@ class TrialProcess:
 
 
 class Template:
-    def __init__(self, order: wire.Order, gpus: list[str], others: Callable[[], set[int]]) -> None:
+    def __init__(self, launch: Launch, order: wire.Order, others: Callable[[], set[int]]) -> None:
         """`others` gives the worker's other children, to tell them from what this one leaves behind."""
         self.order = order
         self.settled = asyncio.Event()
@@ -99,19 +74,8 @@ class Template:
         self._forking: collections.deque[TrialProcess] = collections.deque()
         self._trials: dict[int, TrialProcess] = {}
         self._clearing: asyncio.Task[None] | None = None
-        self._output, self._channel = Output(self._log_output), Channel(self._on_message)
-        with self._channel.theirs as theirs:
-            start = "from tunequeue.trial.template import main; main()"
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", start, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output.writer,
-                stderr=self._output.writer,
-                pass_fds=[theirs.fileno()],
-                env=template_environment(order.run.env, gpus),
-                start_new_session=True,
-            )
-        os.close(self._output.writer)
+        self.process = launch.process
+        self._output, self._channel = Output(launch.output, self._log_output), Channel(launch.socket, self._on_message)
         self._channel.send(order)
 
     def _log_output(self, data: bytes) -> None:
@@ -138,11 +102,12 @@ class Template:
                 self.close()
 
     def fork(self) -> TrialProcess:
-        trial = TrialProcess(self)
+        (ours, theirs), (reader, writer) = socket.socketpair(), os.pipe()
+        trial = TrialProcess(self, ours, reader)
         self._forking.append(trial)
-        with trial.channel.theirs as theirs, contextlib.suppress(OSError):
-            socket.send_fds(self._channel.wire.socket, [b"."], [theirs.fileno(), trial.output.writer])
-        os.close(trial.output.writer)
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(self._channel.wire.socket, [b"."], [theirs.fileno(), writer])
+        os.close(writer)
         return trial
 
     def close(self, force: bool = False) -> None:
