@@ -43,6 +43,19 @@ def test_reports_after_the_checkpoint_are_hidden_from_the_pruner_and_replaced(po
     assert study.trials[0].intermediate_values == {0: 10, 1: 21, 2: 22}
 
 
+def test_a_resumed_trial_that_is_pruned_has_its_own_last_value(pool):
+    def objective(trial):
+        if tunequeue.current().attempt == 1:
+            trial.report(9, 5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        trial.report(2, 0)
+        raise optuna.TrialPruned
+
+    study = pool.study()
+    study.optimize(objective, n_trials=1)
+    assert study.trials[0].value == 2
+
+
 def test_a_save_that_is_cut_off_leaves_the_one_before(pool):
     class Fatal:
         def __reduce__(self):

@@ -118,6 +118,17 @@ def test_a_bad_variable_for_its_worker_is_reported(lab, variables, message):
     assert lab.cli_json("status", local=True)["runs"] == []
 
 
+def test_an_operation_that_a_power_cut_has_torn_is_never_applied_in_part(lab):
+    def create(name):
+        lab.script(f"optuna.create_study(study_name={name!r}, storage=tunequeue.Storage())", local=True).succeeds()
+
+    create("torn")
+    (file,) = (lab.project / ".tunequeue/redis").rglob("*incr.aof")
+    os.truncate(file, file.stat().st_size - 20)
+    create("whole")
+    assert [study["name"] for study in lab.cli_json("studies", local=True)] == ["whole"]
+
+
 def test_a_pool_that_is_open_on_another_host_is_refused(lab):
     home = lab.project / ".tunequeue/redis"
     home.mkdir(parents=True)

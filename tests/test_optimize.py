@@ -38,7 +38,7 @@ def test_trials_run_at_once_in_processes_of_their_own_and_carry_their_attributes
         attrs = {name.removeprefix("tunequeue:"): value for name, value in trial.user_attrs.items()}
         assert attrs.pop("seen") == ["cpu", [], 0, 1, 1, attrs.pop("seed")]
         assert len(attrs.pop("code")) == 12
-        assert attrs == {"host": os.uname().nodename, "gpus": "", "attempts": 1, "outcome": "complete"}
+        assert attrs == {"host": os.uname().nodename, "gpus": [], "attempts": 1, "outcome": "complete"}
     written = {path.parent.name: path.read_text() for path in pool.project.glob(".tunequeue/outputs/*/*/out.txt")}
     assert written == {str(number): str(number) for number in range(6)}
 

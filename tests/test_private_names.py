@@ -27,7 +27,7 @@ def test_a_trials_own_view_can_be_read_and_cut():
     for step in range(3):
         trial.report(0, step)
     optuna_private.hide_reports_after(trial, 1)
-    assert optuna_private.last_step(trial) == 1
+    assert optuna_private.last_report(trial) == (1, 0)
     assert (optuna_private.has_param(trial, "n"), optuna_private.has_param(trial, "m")) == (True, False)
 
 

@@ -142,6 +142,22 @@ def test_the_sequence_goes_on_across_runs_asks_and_scripts(pool):
     assert history(study) == history(plain)
 
 
+def test_changes_to_the_sampler_and_pruner_after_their_creation_hold(pool):
+    class Limit(pruners.BasePruner):
+        def prune(self, study, trial):
+            return trial.number >= limit
+
+    def fix_x(study, trial):
+        study.sampler = samplers.PartialFixedSampler({"x": 0.5}, samplers.RandomSampler())
+
+    limit = 0
+    study = pool.study(pruner=Limit())
+    limit = 2
+    study.optimize(curve, n_trials=3, n_jobs=1, callbacks=[fix_x])
+    assert [trial.params["x"] == 0.5 for trial in study.trials] == [False, True, True]
+    assert states(study) == ["COMPLETE", "COMPLETE", "PRUNED"]
+
+
 def test_a_study_has_the_sampler_and_pruner_last_used(pool):
     study = pool.study(sampler=samplers.RandomSampler(), pruner=pruners.NopPruner())
     assert type(pool.load(study.study_name).pruner) is pruners.NopPruner

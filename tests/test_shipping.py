@@ -108,7 +108,7 @@ def test_a_torch_scripts_classes_settings_and_imports(pool):
         mock.patch("torch.cuda.is_available", lambda: True).start()  # a submitter with a GPU
         use_cuda = torch.cuda.is_available()
         device = torch.device("cuda" if use_cuda else "cpu")
-        mock.patch.stopall()
+        made_once = f"{device}-{os.getpid()}"
 
         class Net(torch.nn.Linear):
             pass
@@ -125,6 +125,7 @@ def test_a_torch_scripts_classes_settings_and_imports(pool):
             file = io.BytesIO()
             torch.save(model, file)
             assert type(torch.load(io.BytesIO(file.getvalue()), weights_only=False)) is Net
+            assert made_once.startswith("cuda")
             DATA.mul_(2)
             trial.set_user_attr("seen", [
                 already, str(model.weight.dtype), torch.get_float32_matmul_precision(),
@@ -143,6 +144,97 @@ def test_a_torch_scripts_classes_settings_and_imports(pool):
     assert first.user_attrs["seen"] == [[True, True, False], *settings]
     assert second.user_attrs["seen"] == [[True, True, True], *settings]
     assert first.value == second.value == 1200
+
+
+def test_what_the_script_set_in_the_projects_modules_and_its_logging_holds_in_trials(pool):
+    pool.write(
+        "config.py",
+        """
+        import argparse, os
+        cfg, OPTIONS, SIZE, MISSING = argparse.Namespace(epochs=1, rate=0), {"depth": 1}, 1, object()
+        MODE = os.environ.get("MODE")
+        RESULTS = open("results.csv", "a")
+        class Flags:
+            width = 1
+        def init(size):
+            global SIZE
+            SIZE = size
+        def is_missing(value=MISSING):
+            return value is MISSING
+        """,
+    )
+    pool.write(
+        "model/__init__.py",
+        """
+        import importlib.resources, config
+        from config import cfg
+        def describe():
+            config.RESULTS.write("a row")
+            data = (importlib.resources.files("model") / "data.txt").read_text()
+            return [cfg.epochs, cfg.rate, config.OPTIONS, config.SIZE, config.Flags.width, config.MODE, data]
+        """,
+    )
+    pool.write("model/data.txt", "data")
+    pool.write("plugins/plug.py", "VALUE = 9")
+    pool.script(
+        """
+        import importlib, logging, pathlib, sys, numpy, config, model
+        from config import cfg
+        sys.path.append("plugins")
+        cfg.epochs, config.OPTIONS["depth"], config.Flags.width = 2, 3, 5
+        config.init(4)
+        numpy.seterr(divide="raise")
+        log = logging.getLogger("mine")
+        log.setLevel(logging.INFO)
+        log.addHandler(logging.FileHandler("mine.log"))
+        ROWS = []
+
+        def setup():
+            ROWS.append(8)
+
+        def objective(trial):
+            cfg.rate = 7
+            log.info("logged")
+            assert config.is_missing() and numpy.geterr()["divide"] == "raise"
+            trial.set_user_attr("seen", [*model.describe(), *ROWS, importlib.import_module("plug").VALUE])
+            return 0
+
+        study = tunequeue.create_study(study_name="modules")
+        for _ in range(2):
+            study.optimize(objective, n_trials=1, env={"MODE": "6"}, setup=setup)
+            pathlib.Path("model/__init__.py").write_text("edited between two runs")
+        """
+    ).succeeds()
+    seen = [trial.user_attrs["seen"] for trial in pool.load("modules").trials]
+    assert seen == [[2, 7, {"depth": 3}, 4, 5, "6", "data", 8, 9]] * 2
+    assert (Path("mine.log").read_text(), Path("results.csv").read_text()) == ("logged\n" * 2, "a row" * 2)
+
+
+def test_a_run_can_be_started_from_threads_and_from_a_spawned_process(lab):
+    lab.script(
+        """
+        import multiprocessing
+        from concurrent.futures import ThreadPoolExecutor
+
+        def objective(trial):
+            board.post("started")
+            return board.wait("started", 2) and 1
+
+        def search():
+            study = tunequeue.create_study(study_name="s")
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(lambda _: study.optimize(objective, n_trials=1, n_jobs=2), range(2)))
+            assert [trial.value for trial in study.trials] == [1, 1]
+
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=search)
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+        """,
+        local=True,
+    ).succeeds()
+    eventually(lambda: not lab.local_processes(), describe=lab.local_processes)
 
 
 def test_multiprocessing_works_on_the_scripts_functions(pool):
@@ -168,7 +260,7 @@ def test_multiprocessing_works_on_the_scripts_functions(pool):
 def test_what_cannot_travel_is_refused_by_its_name(lab):
     output = lab.script(
         """
-        import ctypes, functools, threading
+        import ctypes, functools, threading, tqdm
 
         class Writer:
             def __init__(self):
@@ -177,13 +269,14 @@ def test_what_cannot_travel_is_refused_by_its_name(lab):
         class TrainingArguments:
             pass
 
-        results, writer, matrix, arguments = open(__file__), Writer(), ctypes.pointer(ctypes.c_int()), TrainingArguments()
+        results, writer, matrix = open(__file__), Writer(), ctypes.pointer(ctypes.c_int())
+        arguments, bar = TrainingArguments(), tqdm.tqdm(disable=True)
 
         def helper(n):
             return helper(n - 1) or writer
 
         study = tunequeue.create_study()
-        for objective in (lambda t: results, lambda t: helper(1), functools.partial(lambda t, m: 0, m=matrix)):
+        for objective in (lambda t: results, lambda t: helper(1), functools.partial(print, m=matrix), lambda t: bar):
             try:
                 study.submit(objective)
             except tunequeue.ShippingError as error:
@@ -195,7 +288,7 @@ def test_what_cannot_travel_is_refused_by_its_name(lab):
     assert "because of the global 'results' (a TextIOWrapper): it is, or holds, an open file" in output
     assert "its attribute 'thread', through the global 'writer', through the global 'helper'" in output
     assert "the argument 'm'" in output
-    assert output.count("setup=") == 3
+    assert "the global 'bar'" in output and output.count("setup=") == 4
     assert "UserWarning: The objective uses a TrainingArguments" in output
 
 

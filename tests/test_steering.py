@@ -1,5 +1,6 @@
 """Pausing, stopping, retrying and draining, from the command line and the API."""
 
+import optuna
 import pytest
 from gates import eventually, is_running, stepper, steps_begun
 from lab import outcomes, states
@@ -28,6 +29,9 @@ def test_stopping_one_trial_and_then_the_run(pool, board):
     study = pool.study()
     run = study.submit(stepper(board), n_jobs=2)
     pids = {post["trial"]: post["pid"] for post in board.wait("at", 2)}
+    storage = tunequeue.Storage(pool.url)
+    optuna.copy_study(from_study_name=study.study_name, from_storage=storage, to_storage=storage, to_study_name="copy")
+    assert states(pool.load("copy")) == ["WAITING"] * 2
     assert "is running" in pool.cli("delete", study.study_name, "--yes", status=1)
 
     pool.cli("stop", study.study_name, 1)

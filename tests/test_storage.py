@@ -114,7 +114,7 @@ def test_values_come_back_as_they_were_given(lab):
     study = lab.study()
     trial = study.ask()
     trial.set_user_attr("numpy", [numpy.float32(0.5), numpy.arange(2)])
-    trial.set_user_attr("shape", {"layers": ((1, 2), [3, (4,)])})
+    trial.set_user_attr("shape", {"layers": ((1, 2), [3, (4,)]), 0: {1.5: (1,), None: 2}})
     with pytest.warns(UserWarning, match="Choices"):
         hidden = trial.suggest_categorical("hidden", [(64,), (128, 64)])
     with pytest.raises(TypeError, match="cannot be stored in a study"):
@@ -122,7 +122,10 @@ def test_values_come_back_as_they_were_given(lab):
     study.tell(trial, -math.inf)
 
     stored = lab.load(study.study_name).trials[0]
-    assert stored.user_attrs == {"numpy": [0.5, [0, 1]], "shape": {"layers": ((1, 2), [3, (4,)])}}
+    assert stored.user_attrs == {
+        "numpy": [0.5, [0, 1]],
+        "shape": {"layers": ((1, 2), [3, (4,)]), 0: {1.5: (1,), None: 2}},
+    }
     assert (stored.params, stored.value) == ({"hidden": hidden}, -math.inf)
 
 
@@ -170,6 +173,12 @@ def test_a_study_can_be_pickled(lab):
     study.tell(study.ask(), 3)
     twin = pickle.loads(pickle.dumps(study))
     assert (twin.best_value, type(twin.sampler)) == (3, optuna.samplers.RandomSampler)
+
+    pickled = pickle.dumps(study)
+    tunequeue.delete_study(study_name=study.study_name, storage=lab.url)
+    lab.study(study.study_name)
+    with pytest.raises(KeyError, match="has been deleted"):
+        pickle.loads(pickled)
 
 
 def test_a_newer_format_is_refused_with_both_versions(lab):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tunequeue.connection import Connection, connect, connect_local
+from tunequeue.local import pool
 from tunequeue.store.storage import JournalsStorage
 
 
@@ -34,4 +35,6 @@ class Storage(JournalsStorage):
 
 
 def _of_folder(folder: Path) -> Storage:
+    if not pool.exists(folder):
+        raise KeyError(f"A pickled study only points into its pool, and {folder} has none now. Use load_study.")
     return Storage._over(connect_local(folder))

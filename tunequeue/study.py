@@ -3,6 +3,7 @@
 import shlex
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -16,11 +17,12 @@ from optuna.trial import FrozenTrial, TrialState
 from tunequeue import progress
 from tunequeue.connection import connect
 from tunequeue.errors import OptionError, TunequeueError
+from tunequeue.following import Callback, Handle, attend
 from tunequeue.policy.options import Options, check_options
-from tunequeue.run import Callback, Run
+from tunequeue.run import Run
 from tunequeue.shipping import checkpoint_files, strategy
 from tunequeue.storage import Storage
-from tunequeue.store import checkpoints, ledger
+from tunequeue.store import catalog, checkpoints, ledger
 from tunequeue.store.storage import REPLACES
 from tunequeue.submission import Submission
 from tunequeue.text import without_password
@@ -36,10 +38,13 @@ class Study(SharedStudy):
     """An `optuna.Study` whose trials run on the pool's workers. Get one from `create_study` or `load_study`."""
 
     _storage: Storage
-    _optimizing: Run | None = None
+
+    def __init__(self, study_name: str, storage: Storage) -> None:
+        super().__init__(study_name, storage)
+        self._optimizing: dict[int, Handle] = {}  # by thread
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Study, (self.study_name, self._storage)
+        return _reopen, (self.study_name, catalog.by_id(self._link, self._id).uid, self._storage)
 
     def optimize(
         self,
@@ -54,18 +59,18 @@ class Study(SharedStudy):
         **options: Unpack[Options],
     ) -> None:
         """Run trials on every slot that fits, and wait for them. Ctrl-C leaves unfinished ones to the next run."""
-        if self._optimizing:
+        if (thread := threading.get_ident()) in self._optimizing:
             raise RuntimeError("Nested invocation of `Study.optimize` method isn't allowed.")
         arguments = {"func": func, "n_trials": n_trials, "timeout": timeout, "n_jobs": n_jobs, "catch": catch}
         checked = check_options({**arguments, "callbacks": callbacks, **options})
         chosen_callbacks = checked.pop("callbacks", [])
         submission = self._prepare(checked, gc_after_trial, attached=True, gated=bool(chosen_callbacks))
         with progress.showing(self, show_progress_bar) as shown:
-            self._optimizing = Run(self, submission.send(), submission)
+            self._optimizing[thread] = Handle(self, submission.send(), submission)
             try:
-                self._optimizing._attend(shown, chosen_callbacks)
+                attend(self._optimizing[thread], shown, chosen_callbacks)
             finally:
-                self._optimizing = None
+                del self._optimizing[thread]
 
     def submit(
         self,
@@ -82,7 +87,7 @@ class Study(SharedStudy):
             raise TypeError("Callbacks run in the caller, which a submitted run may outlive. Use optimize for them.")
         arguments = {"func": func, "n_trials": n_trials, "timeout": timeout, "n_jobs": n_jobs, "catch": catch}
         submission = self._prepare(check_options({**arguments, **options}), gc_after_trial)
-        run = Run(self, submission.send(), submission)
+        run = Run(Handle(self, submission.send(), submission))
         if submission.worker:
             print(
                 f"tunequeue: the local pool keeps running until this run of {self.study_name!r} has ended. "
@@ -110,13 +115,12 @@ class Study(SharedStudy):
 
     def runs(self) -> list[Run]:
         """The study's runs that have not ended, whoever started them."""
-        return [Run(self, run) for run in ledger.snapshot(self._link).runs if run.study == self._id]
+        return [Run(Handle(self, run)) for run in ledger.snapshot(self._link).runs if run.study == self._id]
 
     def stop(self) -> None:
         """Start no further trial, and let the running ones finish."""
-        runs = [self._optimizing] if self._optimizing else self.runs()
-        for run in runs:
-            ledger.steer(self._link, run._record.id, "close", why="asked")
+        for handle in list(self._optimizing.values()) or [run._handle for run in self.runs()]:
+            ledger.steer(self._link, handle.record.id, "close", why="asked")
 
     def retry(self, trials: Iterable[int] | int | None = None) -> list[int]:
         """Queue the parameters of the failed trials, or of those numbered, for the next run and its code.
@@ -146,6 +150,12 @@ class Study(SharedStudy):
         kind, file = checkpoints.fetch(self._link, self._id, number)
         with file:
             return checkpoint_files.read(file, kind, lambda: Path(tempfile.mkdtemp(prefix="tunequeue-checkpoint-")))
+
+
+def _reopen(name: str, uid: str, storage: Storage) -> Study:
+    if not any(study.uid == uid for study in catalog.all_studies(storage._link)):
+        raise KeyError(f"A pickled study only points into its pool, and {name!r} has been deleted there since.")
+    return Study(name, storage)
 
 
 def _finished_trial(trials: list[FrozenTrial], number: object) -> FrozenTrial:
@@ -206,8 +216,8 @@ def create_study(
             ) from None
         return load_study(study_name=study_name, storage=pool, sampler=sampler, pruner=pruner)
     study = _with_strategy(Study(made.study_name, pool), sampler, pruner)
-    study._sampler.offer()
-    study._pruner.offer()
+    for shared in study._shared:
+        shared.offer()
     return study
 
 

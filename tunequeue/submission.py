@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ class Submission:
         self.worker: OwnWorker | None = own_worker(local) if local and brings_worker else None
 
         self._package = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+        weakref.finalize(self, self._package.close)
         objective = options.pop("func"), tuple(options.pop("catch", ()))
         code = packing.pack(
             self._package, objective, options.pop("setup", None), options.pop("include", ()), substitute
@@ -63,8 +65,8 @@ class Submission:
         run = msgspec.structs.replace(self._template, id=os.urandom(6).hex())
         if run.n_trials is not None:
             run.n_trials -= finished
-        self._study._sampler.offer()
-        self._study._pruner.offer()
+        for shared in self._study._shared:
+            shared.offer()
         if self.worker:
             self.worker.ensure()
         if not self._template.id:

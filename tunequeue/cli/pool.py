@@ -141,7 +141,7 @@ def up(
 def down(url: Url = None, password_file: PasswordFile = None) -> None:
     """Stop this folder's background workers, and its Redis. Studies are kept."""
     from tunequeue import processes
-    from tunequeue.store import upkeep
+    from tunequeue.store import ledger, upkeep
 
     _refuse_url(url, "down")
     if not has_pool(None):
@@ -152,6 +152,9 @@ def down(url: Url = None, password_file: PasswordFile = None) -> None:
     pool = upkeep.tidy_pool(link)
     attended = {run.owner for run in pool.runs if run.attached and run.owner}
     here = [w for w in pool.workers if w.process.machine == processes.machine() and w.owner not in attended]
+    for run in pool.runs:
+        if run.owner and run.owner not in attended:  # no other worker would serve it
+            ledger.steer(link, run.id, "interrupt", grace=_DOWN_SECONDS)
     for one in here:
         processes.send_signal(one.process.pid, signal.SIGTERM)
     if any(attempt.worker == one.id for attempt in pool.attempts for one in here):

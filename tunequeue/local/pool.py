@@ -89,8 +89,19 @@ class LocalPool:
                 raise PoolError(f"Another process holds {self.home / 'lock'} and does not answer. End it first.")
             else:
                 time.sleep(0.02)
+        if started:
+            self._mend_torn_file(deadline)
         if self._listen:
             self.listen(*self._listen)
+
+    def _mend_torn_file(self, deadline: float) -> None:
+        """After a power cut, Redis 7.0 leaves half an operation in its file, and applies that at a later start."""
+        log = (self.home / "redis.log").read_bytes()
+        if b"Truncating the AOF" in log.rpartition(b"is starting")[2]:
+            with open_client(self._url) as client:
+                client.bgrewriteaof()
+                while client.info("persistence")["aof_rewrite_in_progress"] and time.monotonic() < deadline:
+                    time.sleep(0.01)
 
     def _connect(self) -> bool:
         if self._membership:

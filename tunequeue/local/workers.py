@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 
 from tunequeue.errors import PoolError
 from tunequeue.local.pool import LocalPool, open_log
@@ -13,6 +14,7 @@ from tunequeue.store import ledger
 from tunequeue.store.link import Unavailable
 
 _START_SECONDS, _EXIT_SECONDS = 120, 15
+_starting = threading.Lock()  # a script's threads may each start a run
 
 
 class LocalWorker:
@@ -67,11 +69,12 @@ class OwnWorker:
 
     def ensure(self) -> None:
         """Wait for it to join the pool, and start it anew if it has been killed."""
-        if self._worker.process.poll() is not None:
+        with _starting:
+            if self._worker.process.poll() is not None:
+                self._worker.wait_until_joined()
+                self._worker.release()
+                self._worker = LocalWorker(self._pool, "--owner", self.owner)
             self._worker.wait_until_joined()
-            self._worker.release()
-            self._worker = LocalWorker(self._pool, "--owner", self.owner)
-        self._worker.wait_until_joined()
 
     def release(self) -> None:
         if self._pid == os.getpid():
@@ -91,8 +94,9 @@ _own: dict[LocalPool, OwnWorker] = {}
 
 def own_worker(pool: LocalPool) -> OwnWorker:
     """The same one from run to run, unless the script has changed its environment in between."""
-    if pool in _own and not _own[pool].is_current:
-        _own.pop(pool).release()
-    if pool not in _own:
-        _own[pool] = OwnWorker(pool)
-    return _own[pool]
+    with _starting:
+        if pool in _own and not _own[pool].is_current:
+            _own.pop(pool).release()
+        if pool not in _own:
+            _own[pool] = OwnWorker(pool)
+        return _own[pool]

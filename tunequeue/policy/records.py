@@ -89,10 +89,11 @@ class Run(Record, kw_only=True):
     collect_garbage: bool = False
     env: dict[str, str] = {}
     artifacts: str = ""
-    keep_checkpoints: int = 3
+    keep_checkpoints: int | None = None  # the study keeps the last number given
 
     paused: Literal["", "user", "failures"] = ""
     closed: Literal["", "timeout", "asked", "exhausted", "failed", "stopped", "interrupted"] = ""
+    abandoned: bool = False  # interrupted because its caller seemed to be gone
     ended: bool = False
     attempts: int = 0
     finished: int = 0

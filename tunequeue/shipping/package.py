@@ -1,19 +1,21 @@
 """A run's package: one file with its pickles, their large buffers, and then its manifest."""
 
-import importlib
+import io
 import mmap
-import pickle
 import struct
 import sys
+import types
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
+from tunequeue.shipping import module_state
 from tunequeue.shipping.settings import Settings
 
 _TRAILER = struct.Struct("<Q")
 _ALIGNMENT = 64
+_REIMPORTED = type | types.FunctionType | types.ModuleType
 
 Span = tuple[int, int]
 
@@ -23,6 +25,7 @@ class Manifest(msgspec.Struct):
     files: dict[str, bytes]
     included: list[str]  # those of the files that are not source
     roots: list[str]
+    search_path: list[str]  # further folders to import from, where they exist
     directory: str
     script: str | None
     package: str | None  # of a script that was run with -m
@@ -30,6 +33,7 @@ class Manifest(msgspec.Struct):
     texts: dict[str, str]  # the script's or the cells' source, for tracebacks
     libraries: list[str]
     project_files: list[str]
+    module_values: dict[str, dict[str, module_state.Value]]
     required: list[str]
     installed: list[str]
     device_choice: str
@@ -70,9 +74,8 @@ class Package:
         global _namespace
         _namespace = vars(sys.modules["__main__"]) if namespace is None else namespace
         stream, *buffers = (self._view[start:end] for start, end in self.manifest.pickles[name])
-        of_this_host = {name: _namespace[name] for name in ("__name__", "__file__") if name in _namespace}
-        obj, names, module_settings = pickle.loads(stream, buffers=buffers)
-        _namespace.update(names, **of_this_host)
-        for module, attribute, value in module_settings:
-            setattr(importlib.import_module(module), attribute, value)
+        # What is bound already belongs to this host, as `__file__` does, or has been filled by `setup`.
+        kept = {name: value for name, value in _namespace.items() if not isinstance(value, _REIMPORTED)}
+        obj, names = module_state.Unpickler(io.BytesIO(stream), buffers=buffers).load()
+        _namespace.update(names, **kept)
         return obj

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 from tunequeue.shipping import imports, package, script, settings, source
+from tunequeue.shipping.module_state import ModuleState, Name
 from tunequeue.shipping.pickling import Pickler, globals_named, is_script_code, refusal
 from tunequeue.text import without_password
 
@@ -26,14 +27,19 @@ class _ScriptGlobals(dict[str, Any]):
 class _SurveyingPickler(Pickler):
     """Notes the modules and the code that it meets."""
 
-    def __init__(self, file: IO[bytes], substitute: Substitute) -> None:
+    def __init__(self, file: IO[bytes], substitute: Substitute, homes: dict[int, Name]) -> None:
         self.buffers: list[pickle.PickleBuffer] = []
         super().__init__(file, self.buffers.append)
         self.modules: dict[str, None] = {}
         self.script_code: list[Any] = []
         self.warnings: set[str] = set()
-        self._substitute = substitute
+        self._substitute, self._homes = substitute, homes
         self.globals_ref[id(vars(sys.modules["__main__"]))] = _ScriptGlobals()
+
+    def persistent_id(self, obj: object) -> Name | None:
+        if home := self._homes.get(id(obj)):
+            self.modules[home[0]] = None
+        return home
 
     def reducer_override(self, obj: Any) -> Any:
         if (reduction := self._substitute(obj)) is not None:
@@ -72,10 +78,13 @@ class _Packer:
         self.modules: dict[str, None] = {}
         self.functions: list[types.FunctionType] = []
         self.device_choice = ""
+        self.module_state = ModuleState(self._statements, substitute)
+
+    def _pickler(self, file: IO[bytes]) -> _SurveyingPickler:
+        return _SurveyingPickler(file, self._substitute, self.module_state.homes)
 
     def dump(self, what: str, obj: object) -> list[package.Span]:
-        pickler = _SurveyingPickler(self._file, self._substitute)
-        assigned = script.module_settings(self._statements)
+        pickler = self._pickler(self._file)
 
         def names() -> dict[str, object]:
             own = {code.__qualname__: code for code in pickler.script_code}
@@ -90,12 +99,11 @@ class _Packer:
 
         start = self._file.tell()
         try:
-            pickler.dump((obj, _Later(names), [(module.__name__, name, value) for module, name, value in assigned]))
+            pickler.dump((obj, _Later(names)))
         except Exception as error:
             if isinstance(error, OSError) and error.errno:
                 raise
-            parts = [obj, *(value for _, _, value in assigned)]
-            raise refusal(what, parts, error, lambda file: _SurveyingPickler(file, self._substitute)) from None
+            raise refusal(what, obj, error, self._pickler) from None
         spans = [(start, self._file.tell()), *(package.write_span(self._file, b.raw()) for b in pickler.buffers)]
         self.modules |= pickler.modules
         self.functions += [code for code in pickler.script_code if isinstance(code, types.FunctionType)]
@@ -116,7 +124,7 @@ def pack(
     codes = [function.__code__ for function in packer.functions]
     inner = [found for code in codes for found in imports.imports_in(code) if not found.level]
     roots = source.project_roots(found.module for found in inner)
-    files = source.collect(roots, include)
+    files = source.as_imported(source.collect(roots, include))
     usage = imports.follow(packer.modules, codes, files, roots)
     installed = {module.name for module in pkgutil.iter_modules()} | {name.partition(".")[0] for name in sys.modules}
     needed = {name.partition(".")[0] for name in [*packer.modules, *(i.module for i in inner if not i.guarded)]}
@@ -129,6 +137,7 @@ def pack(
         files=files,
         included=[path for path in files if not path.endswith(source.SOURCE_SUFFIXES)],
         roots=list(roots),
+        search_path=[entry for entry in source.search_path() if entry not in roots or roots[entry] is not None],
         directory=os.getcwd(),
         script=source.file_of(main),
         package=main.__package__,
@@ -136,6 +145,7 @@ def pack(
         texts=texts,
         libraries=usage.libraries,
         project_files=usage.project_files,
+        module_values=packer.module_state.of(usage.project_files),
         required=sorted(needed & libraries & installed),
         installed=sorted(installed),
         device_choice=packer.device_choice,

@@ -14,6 +14,7 @@ import cloudpickle
 
 from tunequeue.errors import ShippingError
 
+SCRIPT_MODULES = ("__main__", "__mp_main__")  # its name in a process that multiprocessing has spawned
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _BULKY_TENSOR = 2**16
 _DEEPEST_SEARCH, _WIDEST_SEARCH = 8, 1000
@@ -23,7 +24,7 @@ def is_script_code(obj: object) -> bool:
     """Whether this is a function or class that no worker could import by its name."""
     if not isinstance(obj, type | types.FunctionType):
         return False
-    return obj.__module__ == "__main__" or "<" in obj.__qualname__
+    return obj.__module__ in SCRIPT_MODULES or "<" in obj.__qualname__
 
 
 def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -44,6 +45,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], buffer_callback: Callable[[Any], Any] | None = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._torch = sys.modules.get("torch")
+        if (main := sys.modules["__main__"]).__name__ == "__mp_main__":
+            cloudpickle.register_pickle_by_value(main)
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -58,6 +61,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         in_memory = obj is sys.stdout or obj is sys.stderr or issubclass(kind, io.StringIO | io.BytesIO)
         if issubclass(kind, io.IOBase) and not in_memory:
             raise TypeError("it is, or holds, an open file")
+        if any(base.__name__ == "tqdm" for base in kind.__mro__):  # it would pickle, and then fail to load
+            raise TypeError("it is, or holds, a progress bar")
         if issubclass(kind, threading.Thread):
             raise TypeError("it is, or holds, a thread")
         return super().reducer_override(obj)

@@ -27,10 +27,16 @@ _TORCH_FLAGS = (
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
+class Handler(msgspec.Struct):
+    file: str | None  # else the trial's output
+    level: int
+    format: str | None
+
+
 class Settings(msgspec.Struct):
     libraries: dict[str, dict[str, Any]]
     log_levels: dict[str, int]
-    log_format: str | None
+    log_handlers: dict[str, list[Handler]]
     logging_disabled: int
 
 
@@ -76,7 +82,15 @@ def _keras(keras: Any) -> dict[str, _Setting]:
     }
 
 
-_LIBRARIES = {"torch": _torch, "keras": _keras}
+def _numpy(numpy: Any) -> dict[str, _Setting]:
+    return {"errors": (numpy.geterr, lambda chosen: numpy.seterr(**chosen))}
+
+
+def _sklearn(sklearn: Any) -> dict[str, _Setting]:
+    return {"config": (sklearn.get_config, lambda chosen: sklearn.set_config(**chosen))}
+
+
+_LIBRARIES = {"torch": _torch, "keras": _keras, "numpy": _numpy, "sklearn": _sklearn}
 
 
 def _read(library: str) -> dict[str, Any]:
@@ -88,13 +102,25 @@ def _read(library: str) -> dict[str, Any]:
     return values
 
 
+def _handlers(logger: logging.Logger) -> list[Handler]:
+    described = []
+    for handler in logger.handlers:
+        if not isinstance(handler, logging.NullHandler):
+            plain = (
+                type(handler.formatter) is logging.Formatter and type(handler.formatter._style) is logging.PercentStyle
+            )
+            form = handler.formatter._fmt if plain and handler.formatter else None
+            described.append(Handler(getattr(handler, "baseFilename", None), handler.level, form))
+    return described
+
+
 def capture() -> Settings:
-    loggers = {"": logging.root, **logging.root.manager.loggerDict}
-    formats = [handler.formatter._fmt for handler in logging.root.handlers if handler.formatter]
+    named = {"": logging.root, **logging.root.manager.loggerDict}
+    loggers = {name: logger for name, logger in named.items() if isinstance(logger, logging.Logger)}
     return Settings(
         {library: _read(library) for library in _LIBRARIES if library in sys.modules},
-        {name: log.level for name, log in loggers.items() if isinstance(log, logging.Logger) and log.level},
-        next((form for form in formats if form and "%(message)" in form), None),
+        {name: logger.level for name, logger in loggers.items() if logger.level},
+        {name: handlers for name, logger in loggers.items() if (handlers := _handlers(logger))},
         logging.root.manager.disable,
     )
 
@@ -107,8 +133,18 @@ def apply(settings: Settings) -> None:
             for name, value in wanted.items():
                 if now.get(name, value) != value:
                     table[name][1](value)
-    if settings.log_format:
-        logging.basicConfig(format=settings.log_format)
+
+
+def apply_logging(settings: Settings) -> None:
+    """For after the project's modules are imported: a logger that they have set up is left as it is."""
+    for name, handlers in settings.log_handlers.items():
+        logger = logging.getLogger(name)
+        for wanted in [] if logger.handlers else handlers:
+            to_file = wanted.file and os.path.exists(wanted.file)
+            handler = logging.FileHandler(wanted.file or "", delay=True) if to_file else logging.StreamHandler()
+            handler.setLevel(wanted.level)
+            handler.setFormatter(logging.Formatter(wanted.format))
+            logger.addHandler(handler)
     for name, level in settings.log_levels.items():
         if (logger := logging.getLogger(name)).level != level:
             logger.setLevel(level)

@@ -4,13 +4,17 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import linecache
 import os
 import sys
 import types
 from pathlib import Path
 
+from tunequeue.shipping import module_state
 from tunequeue.shipping.package import Manifest
+
+_MOST_LINKS = 2000
 
 
 class Snapshot:
@@ -35,11 +39,15 @@ class Snapshot:
             copy = Path(self._copy_of(path))
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
-        if not self._at_home:  # the directory may exist without all that was included, and hold data
-            with contextlib.suppress(OSError):
-                for entry in os.scandir(self._manifest.directory):
-                    if not os.path.lexists(self._copy_of(entry.path)):
-                        os.symlink(entry.path, self._copy_of(entry.path))
+        for folder in {self._manifest.directory, *map(os.path.dirname, self._manifest.files)}:
+            self._link_data(folder)
+
+    def _link_data(self, folder: str) -> None:
+        """Where this host has the folder, what stayed behind in it is found through the copy too."""
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in itertools.islice(entries, _MOST_LINKS):
+                if not entry.name.endswith((".py", "__pycache__")) and not os.path.lexists(self._copy_of(entry.path)):
+                    os.symlink(entry.path, self._copy_of(entry.path))
 
     def activate(self, namespace: dict[str, object]) -> None:
         """Make this process look like the submitter's to the code that it is about to load."""
@@ -52,6 +60,7 @@ class Snapshot:
             def exec_module(self, module: types.ModuleType) -> None:
                 module.__file__ = snapshot._shown(self.path.removeprefix(snapshot._folder))
                 super().exec_module(module)
+                module_state.restore(module, manifest.module_values.get(module.__name__, {}))
 
         def finder(path: str) -> importlib.machinery.FileFinder:
             if not path.startswith(self._folder):
@@ -61,6 +70,7 @@ class Snapshot:
 
         sys.path_hooks.insert(0, finder)
         sys.path[:0] = map(self._copy_of, manifest.roots)
+        sys.path += manifest.search_path
         sys.argv = list(manifest.argv)
         os.chdir(self._shown(manifest.directory))
         namespace["__package__"] = manifest.package

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tunequeue.errors import ShippingError
+from tunequeue.shipping.pickling import SCRIPT_MODULES
 
 MOST_BYTES, MOST_FILES = 50 * 10**6, 10_000
 _MOST_ENTRIES = 200_000
@@ -43,14 +44,19 @@ def home() -> str:
     return os.path.dirname(os.path.realpath(script)) if script and by_path else os.getcwd()
 
 
+def search_path() -> list[str]:
+    """The entries of `sys.path` that are not the libraries'."""
+    entries = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    return [entry for entry in entries if os.path.isdir(entry) and not is_library(entry + os.sep)]
+
+
 def project_roots(imported: Iterable[str] = ()) -> dict[str, set[str] | None]:
     """The import roots outside the libraries, each with the top-level names in use (None: all of them)."""
-    search = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    search = [entry for entry in search if os.path.isdir(entry) and not is_library(entry + os.sep)]
+    search = search_path()
     roots: dict[str, set[str]] = {root: set() for root in search}
     for name, module in list(sys.modules.items()):
         file = file_of(module)
-        if file and name not in ("__main__", "__mp_main__") and not is_library(file) and os.path.exists(file):
+        if file and name not in SCRIPT_MODULES and not is_library(file) and os.path.exists(file):
             depth = name.count(".") + file.endswith("__init__.py")
             parents, top = Path(file).parents, name.partition(".")[0]
             if depth < len(parents):  # an editable install is found without being on sys.path
@@ -127,3 +133,21 @@ def collect(roots: dict[str, set[str] | None], include: Iterable[object]) -> dic
         for path in _included(str(pattern)):
             collector.add(path)
     return collector.files
+
+
+_first_sent: dict[str, tuple[object, bytes]] = {}
+
+
+def as_imported(files: dict[str, bytes]) -> dict[str, bytes]:
+    """A script's later runs get the modules that its first run got, whatever has been edited since.
+
+    A reload brings the new source. So does every run in a notebook, whose autoreload leaves no trace.
+    """
+    if "_ih" not in vars(sys.modules["__main__"]):
+        for module in list(sys.modules.values()):
+            if (file := file_of(module)) and file in files:
+                spec = vars(module).get("__spec__")
+                if file not in _first_sent or _first_sent[file][0] is not spec:
+                    _first_sent[file] = spec, files[file]
+                files[file] = _first_sent[file][1]
+    return files

@@ -27,7 +27,13 @@ def all_checkpoints(link: Link, study_id: int) -> dict[int, Checkpoint]:
 
 
 def commit(
-    link: Link, run: Run, attempt: Attempt, checkpoint: Checkpoint, file: Path, previous: Checkpoint | None
+    link: Link,
+    run: Run,
+    attempt: Attempt,
+    checkpoint: Checkpoint,
+    file: Path,
+    previous: Checkpoint | None,
+    mark: tuple[int, str] | None = None,  # how far the journal must reach for the checkpoint to stand
 ) -> bool:
     """Store `file` as the trial's checkpoint. Returns whether the attempt is asked to give up its slot."""
     location = checkpoint.location
@@ -47,12 +53,15 @@ def commit(
             attempt=attempt.id,
             number=attempt.number,
             checkpoint=checkpoint,
+            mark=mark,
             most_bytes=artifacts.MOST_IN_REDIS_PER_STUDY,
         )
     except Refused as refusal:
         artifacts.delete(location)
         if refusal.why == "fenced":
             raise Vacate("this attempt no longer owns its trial") from None
+        if refusal.why == "rewound":
+            raise Vacate("Redis has lost writes that this checkpoint rests on") from None
         raise ShippingError(
             "This study's checkpoints would take more than 1 GB of Redis. "
             "Give artifacts= a place that all hosts reach, or lower keep_checkpoints."

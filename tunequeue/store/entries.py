@@ -4,12 +4,13 @@ import enum
 import functools
 import json
 import os
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, distribution_to_json, json_to_distribution
 
-_TUPLES = "tuples"  # an extra field, which Optuna ignores: where JSON has turned tuples into lists
+_FORMS = "forms"  # an extra field, which Optuna ignores: where JSON has made lists of tuples, and text of keys
 
 
 class Op(enum.IntEnum):
@@ -33,30 +34,32 @@ def _simplify(value: Any) -> Any:
     )
 
 
-def _tuple_paths(value: object, path: tuple[str | int, ...] = ()) -> list[tuple[str | int, ...]]:
-    """Innermost first, the order in which they can be restored."""
+def _lost_forms(value: object, path: tuple[str | int, ...] = ()) -> Iterator[tuple[object, list[object] | None]]:
+    """The paths of tuples, and of dicts with their keys if any is not text. Innermost first."""
+    parts: Iterable[tuple[str | int, object]] = ()
     if isinstance(value, dict):
-        parts = [(key, item) for key, item in value.items() if isinstance(key, str)]
+        parts = ((key if isinstance(key, str) else json.dumps(key), item) for key, item in value.items())
     elif isinstance(value, list | tuple):
-        parts = list(enumerate(value))  # type: ignore[arg-type]
-    else:
-        return []
-    inner = [
-        p for key, item in parts if isinstance(item, dict | list | tuple) for p in _tuple_paths(item, (*path, key))
-    ]
-    return [*inner, path] if isinstance(value, tuple) else inner
+        parts = enumerate(value)
+    for key, item in parts:
+        if isinstance(item, dict | list | tuple):
+            yield from _lost_forms(item, (*path, key))
+    if isinstance(value, tuple):
+        yield path, None
+    elif isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        yield path, list(value)
 
 
 def _dumps(fields: dict[str, Any]) -> str:
-    paths = _tuple_paths(fields)
-    return json.dumps(fields | {_TUPLES: paths} if paths else fields, default=_simplify, separators=(",", ":"))
+    forms = list(_lost_forms(fields))
+    return json.dumps(fields | {_FORMS: forms} if forms else fields, default=_simplify, separators=(",", ":"))
 
 
 def decode(text: bytes | str) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(text)
-    for *path, last in fields.get(_TUPLES, ()):
+    for (*path, last), keys in fields.get(_FORMS, ()):
         holder = functools.reduce(lambda inner, key: inner[key], path, fields)
-        holder[last] = tuple(holder[last])
+        holder[last] = tuple(holder[last]) if keys is None else dict(zip(keys, holder[last].values(), strict=False))
     return fields
 
 
@@ -74,7 +77,7 @@ def encode_distribution(distribution: BaseDistribution) -> str:
 @functools.lru_cache(maxsize=4096)
 def decode_distribution(text: str) -> BaseDistribution:
     fields = decode(text)
-    if _TUPLES in fields:
+    if _FORMS in fields:
         return CategoricalDistribution(fields["attributes"]["choices"])
     return json_to_distribution(text)
 

@@ -48,6 +48,11 @@ def watch(link: Link, run: Run, seen: int = 0) -> Progress | None:
         return None
 
 
+def current_record(link: Link, run: Run) -> Run:
+    watched = watch(link, run, seen=2**31)
+    return watched.run if watched else run
+
+
 def latest_failure(link: Link, run: Run) -> Ending:
     return msgspec.json.decode(link.call("run_error", study=run.study, run=run.id).raw[0], type=Ending)
 
@@ -95,7 +100,7 @@ def dispatch(
 
 def claim(link: Link, attempt: Attempt, claim_id: str, host: str, may_create: bool = True) -> Claim | None:
     """None if no trial is waiting and none may be made."""
-    gpus = ",".join(attempt.cards)
+    gpus = msgspec.json.encode(attempt.cards).decode()  # as text, since Lua has no empty list
     try:
         reply = link.call("claim", attempt=attempt.id, claim=claim_id, host=host, gpus=gpus, may_create=may_create)
     except Refused as refusal:

@@ -1,6 +1,7 @@
 """Every private name of Optuna that tunequeue leans on. A test fails when one of them moves."""
 
 import copy
+import math
 from typing import Any
 
 import optuna
@@ -32,8 +33,9 @@ def has_param(trial: optuna.Trial, name: str) -> bool:
     return name in trial._cached_frozen_trial.params
 
 
-def last_step(trial: optuna.Trial) -> int:
-    return max(trial._cached_frozen_trial.intermediate_values, default=-1)
+def last_report(trial: optuna.Trial) -> tuple[int, float]:
+    """The step and value at the end of the trial's own view."""
+    return max(trial._cached_frozen_trial.intermediate_values.items(), default=(-1, math.nan))
 
 
 def unwrap_sampler(sampler: BaseSampler) -> BaseSampler:

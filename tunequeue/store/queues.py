@@ -3,11 +3,13 @@
 RQ only delivers. The attempt record decides, so a job that is lost, doubled or cleaned up changes no trial.
 """
 
+import contextlib
 import os
 from collections.abc import Iterable
 
 from rq import Queue
 from rq.defaults import DEFAULT_WORKER_TTL
+from rq.exceptions import InvalidJobOperation
 from rq.executions import Execution
 from rq.job import Job
 from rq.serializers import JSONSerializer
@@ -58,7 +60,8 @@ def delete_queues(link: Link, worker: Worker) -> None:
         ]
         for job in Job.fetch_many(ids, link.client, JSONSerializer):
             if job:
-                job.delete()
+                with contextlib.suppress(InvalidJobOperation):  # a worker that was only frozen may be deleting it too
+                    job.delete()
         queue.delete()
         slot = BaseWorker.redis_worker_namespace_prefix + name
         link.client.srem(BaseWorker.redis_workers_keys, slot)

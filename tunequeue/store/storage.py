@@ -100,6 +100,9 @@ class JournalsStorage(BaseStorage):
             entry = entries.encode(Op.CREATE_TRIAL, study_id=0, datetime_start=entries.encode_time(datetime.now()))
             number = self._journal(study_id).write(entry, state="RUNNING")
         else:
+            if trial.state == TrialState.RUNNING and "tunequeue:code" in trial.user_attrs:
+                trial = copy.copy(trial)  # from a running study: here it has no attempt, and needs one
+                trial.state = TrialState.WAITING
             entry = entries.encode(Op.CREATE_TRIAL, study_id=0, **_trial_fields(trial))
             replaces = trial.system_attrs.get(REPLACES)
             replaces = replaces if isinstance(replaces, int) else None
@@ -181,7 +184,7 @@ def _trial_fields(trial: FrozenTrial) -> dict[str, object]:
         "params": {name: trial.distributions[name].to_internal_repr(value) for name, value in trial.params.items()},
         "user_attrs": trial.user_attrs,
         "system_attrs": trial.system_attrs,
-        "intermediate_values": trial.intermediate_values,
+        "intermediate_values": {str(step): value for step, value in trial.intermediate_values.items()},
     }
     if trial.datetime_complete:
         fields["datetime_complete"] = entries.encode_time(trial.datetime_complete)

@@ -44,7 +44,7 @@ def _end_runs(link: Link, pool: Pool) -> bool:
     for run in pool.runs:
         dead = processes.known_dead(run.caller)
         if (dead or run.caller_until <= pool.now) and _needs_caller(run, pool):
-            ledger.steer(link, run.id, "interrupt", grace=0, if_lapsed=not dead)
+            ledger.steer(link, run.id, "interrupt", grace=0, abandoned=True, if_lapsed=not dead)
             acted = True
         elif timed_out(run, pool) and not run.closed:
             ledger.steer(link, run.id, "close", why="timeout")

@@ -162,7 +162,7 @@ class TrialAttempt:
         return failure
 
     def _tell(self, values: list[float] | None, state: TrialState) -> Ending:
-        """Let the sampler see the result. The storage keeps it back, for the worker to commit."""
+        """Let the sampler see the result. The storage leaves it for the worker to commit."""
         storage = self._stage.storage
         self._study._telling = True
         try:
@@ -173,9 +173,11 @@ class TrialAttempt:
             raise
         finally:
             self._study._telling = False
+        if state == TrialState.PRUNED:  # not the journal's last report, which may be an earlier attempt's
+            values = _as_values(optuna_private.last_report(self._trial)[1], 1)
         return Ending(
             "complete" if state == TrialState.COMPLETE else "pruned",
-            values=list(map(json.dumps, storage.values or ())),
+            values=list(map(json.dumps, values or ())),
             infeasible=any(value > 0 for value in told.constraints.values()),
         )
 
@@ -204,7 +206,7 @@ class TrialAttempt:
         self._reported()
 
     def save(self, state: object, path: Path | None) -> None:
-        self._saver.save(state, path, optuna_private.last_step(self._trial))
+        self._saver.save(state, path, optuna_private.last_report(self._trial)[0])
 
     def load(self) -> Any:
         return self._saver.load()
@@ -213,7 +215,7 @@ class TrialAttempt:
 def announce_waits(stage: Stage, study: TrialStudy, wire: Wire, attempt_id: str) -> None:
     """Tell the worker of waits that are not the trial's doing: it shows them, and stops the trial's clocks."""
     stage.link.on_trouble = lambda reason: wire.send(Waiting(reason))
-    for shared in (study._sampler, study._pruner):
+    for shared in study._shared:
         shared.attempt, shared.on_wait = attempt_id, stage.link.on_trouble
 
 

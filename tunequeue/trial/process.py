@@ -4,11 +4,13 @@ import atexit
 import contextlib
 import faulthandler
 import gc
+import io
 import os
 import socket
 import sys
 import threading
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import IO, Any, NoReturn
 
 from tunequeue.shipping import settings, source
 from tunequeue.trial import context, endings, resources
@@ -54,6 +56,7 @@ class _Process:
         settings.apply(manifest.settings)
         objective, catch = self.stage.package.load("objective")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible  # a module may have chosen a GPU for itself on import
+        settings.apply_logging(manifest.settings)
         exec(manifest.device_choice, vars(sys.modules["__main__"]))
         return objective, catch
 
@@ -109,8 +112,8 @@ def _teach_template(stage: Stage, inherited: set[str]) -> None:
             draft.replace(stage.scratch / "lesson")
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
+def _flush(files: Iterable[IO[Any]] = ()) -> None:
+    for stream in (sys.stdout, sys.stderr, *files):
         with contextlib.suppress(Exception):
             stream.flush()
 
@@ -120,7 +123,7 @@ def _exit() -> NoReturn:
     try:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        _flush()
+        _flush(file for file in gc.get_objects() if type(file) in (io.TextIOWrapper, io.BufferedWriter))
     finally:
         os._exit(0)
 

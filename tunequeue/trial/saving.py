@@ -53,7 +53,8 @@ class Saver:
                 kind = checkpoint_files.write_path(file, path) if path else checkpoint_files.write_object(file, state)
             location = self._settle_place(location, draft.stat().st_size)
             checkpoint = Checkpoint(location, kind, step, time.monotonic() - self._counted_from)
-            vacate = checkpoints.commit(self._stage.link, run, self._attempt, checkpoint, draft, self._latest)
+            mark = self._stage.journal.mark
+            vacate = checkpoints.commit(self._stage.link, run, self._attempt, checkpoint, draft, self._latest, mark)
         finally:
             draft.unlink(missing_ok=True)
         self._latest = checkpoint
@@ -66,10 +67,9 @@ class Saver:
                 f"This checkpoint of {size / 1e6:,.0f} MB is too large for Redis (64 MB), and this host does not "
                 "share the script's folder. Give artifacts= a place that all hosts reach, such as an S3 URL."
             )
-        if location.place == "folder" and fits and not self._stage.run.owner:
-            progress = ledger.watch(self._stage.link, self._stage.run, seen=2**31)
-            if progress and progress.run.unshared:  # the trial may go on where the folder is not seen
-                return Location("redis", location.path)
+        may_move = location.place == "folder" and fits and not self._stage.run.owner
+        if may_move and ledger.current_record(self._stage.link, self._stage.run).unshared:
+            return Location("redis", location.path)  # the trial may go on where the folder is not seen
         return location
 
     def load(self) -> Any:

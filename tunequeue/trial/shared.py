@@ -44,19 +44,24 @@ class Shared:
     def replace(self, value: Any) -> None:
         self._value, self._state = value, b""
 
-    def offer(self) -> None:
-        """Make ours the study's, unless it is unchanged since we last met, or is what the study began from."""
-        code = strategy.Code()
-        state = strategy.dump_state(self._what, self.value, code, self._study, grow=True)
-        if state == self._state and code.items == self._code.items:
-            return
-        pickled_code = code.dumps(self._what)
-        self._code, self._code_id, self._state, self._version = code, _digest(pickled_code), state, ""
-        names = {"origin": _digest(state), "code_id": self._code_id, "version": os.urandom(8).hex()}
-        try:
-            self._link.call("offer", [state, pickled_code], **names, **self._where)
-        except Refused:
-            raise KeyError("This study has been deleted. Create it again.") from None
+    def offer(self, with_code: bool = True) -> None:
+        """Make ours the study's, unless it is unchanged since we last met, or is what the study began from.
+
+        `with_code` also sends the script's functions that it uses, whose globals may have changed.
+        """
+        with self._lock:
+            code = strategy.Code()
+            state = strategy.dump_state(self._what, self.value, code, self._study, grow=True)
+            origin = None if state == self._state else _digest(state)
+            if origin is None and code.items == self._code.items and not (with_code and code.items):
+                return
+            pickled_code = code.dumps(self._what)
+            self._code, self._code_id, self._state, self._version = code, _digest(pickled_code), state, ""
+            names = {"origin": origin, "code_id": self._code_id, "version": os.urandom(8).hex()}
+            try:
+                self._link.call("offer", [state, pickled_code], **names, **self._where)
+            except Refused:
+                raise KeyError("This study has been deleted. Create it again.") from None
 
     def refresh(self) -> None:
         with self._lock:
@@ -91,7 +96,7 @@ class Shared:
 
     def _take_or_offer(self, holder: str | None) -> None:
         if not self.attempt:
-            self.offer()
+            self.offer(with_code=False)
         try:
             self._take(holder)
         except Refused:  # Redis has lost it

@@ -1,7 +1,7 @@
 """An Optuna study and trial that use the study's shared sampler and pruner."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import optuna
@@ -24,6 +24,16 @@ class SharedStudy(optuna.Study):
         self._id, self._link, self._journal = study_id, storage._link, storage._journal(study_id)
         self._sampler = Shared("sampler", self._link, study_id, self, TPESampler)
         self._pruner = Shared("pruner", self._link, study_id, self, MedianPruner)
+        self._shared = self._sampler, self._pruner
+
+    @contextlib.contextmanager
+    def _changing_strategy(self) -> Iterator[None]:
+        """Within this, the caller has the sampler and pruner as they are now, and its changes reach the trials."""
+        for shared in self._shared:
+            shared.catch_up()
+        yield
+        for shared in self._shared:
+            shared.offer(with_code=False)
 
     @property
     def sampler(self) -> BaseSampler:

@@ -20,6 +20,7 @@ from optuna.trial import TrialState
 from tunequeue.errors import ShippingError
 from tunequeue.shipping import settings, source
 from tunequeue.shipping.package import Package
+from tunequeue.shipping.pickling import SCRIPT_MODULES
 from tunequeue.shipping.snapshot import Snapshot
 from tunequeue.store import artifacts, catalog
 from tunequeue.store.link import Link
@@ -35,15 +36,11 @@ class TrialStorage(JournalsStorage):
     def __init__(self, link: Link, study: catalog.StudyEntry) -> None:
         super().__init__(link)
         self.trial_id = -1
-        self.values: Sequence[float] | None = None
         self._study = study
         self._own_directions = super().get_study_directions(study.id)
 
     def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
-        if trial_id != self.trial_id:
-            return super().set_trial_state_values(trial_id, state, values)
-        self.values = values
-        return True
+        return trial_id == self.trial_id or super().set_trial_state_values(trial_id, state, values)
 
     # Hyperband asks for these two at every step, and they never change.
     def get_study_id_from_name(self, study_name: str) -> int:
@@ -88,7 +85,8 @@ class Stage:
 
     def enter(self) -> None:
         """Become the script, as far as its code can tell, and import its libraries."""
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        main = types.ModuleType("__main__")
+        sys.modules.update(dict.fromkeys(SCRIPT_MODULES, main))
         # multiprocessing's spawned children import this in place of the script.
         main.__spec__ = importlib.machinery.ModuleSpec("tunequeue.trial.respawned", None)
         os.environ[PACKAGE_VARIABLE] = str(self.scratch)
@@ -115,7 +113,9 @@ class Stage:
         try:
             settings.apply(self.package.manifest.settings)
             with self._keeping_exit_hooks():
-                self.data = self.package.load("setup")()
+                setup = self.package.load("setup")
+                settings.apply_logging(self.package.manifest.settings)
+                self.data = setup()
         finally:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible
         self._snapshot.forget_if_device_bound()

@@ -21,7 +21,7 @@ from tunequeue.trial import wire
 from tunequeue.worker import watchdog
 from tunequeue.worker.gpus import Gpus
 from tunequeue.worker.runs import Runs
-from tunequeue.worker.templates import TrialProcess, describe_exit
+from tunequeue.worker.templates import Template, TrialProcess, describe_exit
 
 T = TypeVar("T")
 log = logging.getLogger("tunequeue")
@@ -56,6 +56,7 @@ class Execution:
         self.disowned = False
         self.over = asyncio.Event()  # its processes are gone
         self._daemon, self._predecessors = daemon, predecessors
+        self._template: Template | None = None
         self._process: TrialProcess | None = None
         self._ending: Ending | None = None
         self._stays = False
@@ -115,7 +116,7 @@ class Execution:
             await predecessor.over.wait()
         if not all([daemon.gpus.claim(card) for card in attempt.cards]):  # noqa: C419 (each must be sought)
             return self.end(Ending("interrupted", "another pool has its turn on the GPU"))
-        template = daemon.runs.template(
+        template = self._template = daemon.runs.template(
             self.run, [card.uuid for card in daemon.gpus.cards if attempt.cards and not card.fault]
         )
         if not template.settled.is_set():
@@ -226,7 +227,8 @@ class Execution:
         if ending.kind == "gpu_fault" and not any(map(daemon.gpus.is_lost, attempt.cards)):
             for card in attempt.cards:
                 daemon.gpus.blame(card, ending.message.splitlines()[0][:200])
-        daemon.runs.note_start(self.run, ending, attempt.number is not None)
+        died = self._template if ending.kind == "lost" else self._process  # one template's death ends many
+        daemon.runs.note_start(self.run, ending, attempt.number is not None, died)
         if ending.kind in ("declined", "gpu_fault") or attempt.number is None:
             await daemon.beat()  # the dispatcher must hear why first, or it would send the same work again
         await self._add_notes(ending)

@@ -1,7 +1,6 @@
 """What a worker keeps for the runs that it serves: templates, reusable processes, and its refusals."""
 
 import asyncio
-import collections
 import logging
 import os
 import socket
@@ -36,7 +35,7 @@ class Runs:
         self._kept: dict[TrialProcess, _Kept] = {}
         self._leaving: dict[TrialProcess, _Kept] = {}
         self._declined: dict[str, tuple[Decline, float]] = {}
-        self._false_starts: collections.Counter[str] = collections.Counter()
+        self._false_starts: dict[str, set[object]] = {}  # by run: the processes that died in a row
 
     @property
     def declined(self) -> dict[str, Decline]:
@@ -62,11 +61,11 @@ class Runs:
     def _pids(self) -> set[int]:
         return {template.process.pid for template in self._living if template.process.returncode is None}
 
-    def note_start(self, run: Run, ending: Ending, had_trial: bool) -> None:
+    def note_start(self, run: Run, ending: Ending, had_trial: bool, process: object) -> None:
         """Decline the run if this worker cannot load it, or keeps dying before it gets to a trial."""
         died_early = not had_trial and ending.kind in ("crashed", "lost", "timeout", "error")
-        self._false_starts[run.id] = self._false_starts[run.id] + 1 if died_early else 0
-        if self._false_starts[run.id] >= _MOST_FALSE_STARTS:
+        self._false_starts[run.id] = {process, *self._false_starts.get(run.id, ())} if died_early else set()
+        if len(self._false_starts[run.id]) >= _MOST_FALSE_STARTS:
             message = f"its process fails before any trial begins: {ending.message}"
             ending = Ending("declined", message, ending.traceback, hopeless=True)
         if ending.kind == "declined":

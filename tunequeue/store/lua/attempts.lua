@@ -35,10 +35,10 @@ local function new_trial(run, attrs)
   local number = call('HINCRBY', study_key(run.study, 'about'), 'trials', 1) - 1
   local fields = {}
   for name, value in pairs(attrs(number, put(study_key(run.study, 'open'), number, {}))) do
-    fields['tunequeue:' .. name] = value
+    fields[#fields + 1] = attr_json(name, value)
   end
   write_entry(run.study, OP.CREATE_TRIAL,
-    '"study_id":0,"datetime_start":' .. iso_time() .. ',"user_attrs":' .. cjson.encode(fields))
+    '"study_id":0,"datetime_start":' .. iso_time() .. ',"user_attrs":{' .. table.concat(fields, ',') .. '}')
   return number
 end
 
@@ -58,7 +58,7 @@ function ops.claim(args)
     trial.seed = trial.seed or tonumber(string.sub(redis.sha1hex(run.seed .. ':' .. taken), 1, 7), 16)
     trial.run, trial.attempt, trial.code, trial.claim = run.id, attempt.id, run.code, args.claim
     trial.tries = (trial.tries or 0) + 1
-    return {host = args.host, gpus = args.gpus, seed = trial.seed, code = run.code, attempts = trial.tries}
+    return {host = args.host, gpus = {json = args.gpus}, seed = trial.seed, code = run.code, attempts = trial.tries}
   end
 
   if not number then

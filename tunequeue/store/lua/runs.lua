@@ -1,6 +1,7 @@
 -- Starting, watching and steering runs.
 
 local CALLER_LEASE = 20
+local KEEP = 3
 
 local function find_run(args)
   return peek(KEY.runs, args.run) or peek(study_key(args.study, 'runs'), args.run)
@@ -13,7 +14,7 @@ function ops.submit(args, raw)
   if find_run({run = run.id, study = run.study}) then return {} end
   local time = tick()
   if #raw > 0 then call('HSET', study_key(run.study, 'blobs'), run.package.path, table.concat(raw)) end
-  call('HSET', study_key(run.study, 'about'), 'keep', run.keep_checkpoints or 3)
+  call('HSET', study_key(run.study, 'about'), 'keep', run.keep_checkpoints or about(run.study, 'keep') or KEEP)
   run.attempts, run.finished, run.failed, run.places, run.waiting = 0, 0, 0, 0, {}
   run.served, run.caller_until = time, time + CALLER_LEASE
   run.deadline = run.timeout and real_time() + run.timeout
@@ -77,7 +78,9 @@ end
 -- Trials that save checkpoints get `grace` seconds to reach the next one.
 function steer.interrupt(run, args)
   if args.if_lapsed and run.caller_until > now() then return end
-  if run.closed ~= 'stopped' and run.closed ~= 'failed' then run.closed = 'interrupted' end
+  if run.closed ~= 'stopped' and run.closed ~= 'failed' then
+    run.closed, run.abandoned = 'interrupted', args.abandoned and not run.closed
+  end
   run.paused = nil
   for _, attempt in ipairs(where(KEY.attempts, 'run', run.id)) do
     attempt.kill_at = math.min(attempt.kill_at or math.huge, now() + (attempt.saves and args.grace or 0))

@@ -7,8 +7,9 @@ local ATTEMPT_HOLD, OTHER_HOLD = 600, 60
 function ops.offer(args, raw)
   if not about(args.study, 'name') then return refused('no_study') end
   local key = study_key(args.study, args.what)
-  if call('HGET', key, 'origin') ~= args.origin then
-    call('HSET', key, 'origin', args.origin, 'state', raw[1])
+  local origin = call('HGET', key, 'origin')
+  if not origin or (args.origin and args.origin ~= origin) then
+    call('HSET', key, 'origin', args.origin or '', 'state', raw[1])
     call('HDEL', key, 'holder')
   end
   call('HSET', key, 'version', args.version, 'code_id', args.code_id, 'code', raw[2])

@@ -26,9 +26,13 @@ local function write_entry(study, op, fields)
     '{"op_code":' .. op .. ',"worker_id":"' .. time[1] .. '.' .. time[2] .. '",' .. fields .. '}')
 end
 
+-- A value is encoded here, unless it is given as {json = text}.
+local function attr_json(name, value)
+  return '"tunequeue:' .. name .. '":' .. (type(value) == 'table' and value.json or cjson.encode(value))
+end
+
 local function write_attr(study, number, name, value)
-  local attr = cjson.encode({['tunequeue:' .. name] = value})
-  write_entry(study, OP.SET_USER_ATTR, '"trial_id":' .. number .. ',"user_attr":' .. attr)
+  write_entry(study, OP.SET_USER_ATTR, '"trial_id":' .. number .. ',"user_attr":{' .. attr_json(name, value) .. '}')
 end
 
 local function write_state(study, number, state, values)
