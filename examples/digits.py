@@ -10,7 +10,7 @@ from torch import nn
 
 import tunequeue
 
-EPOCHS = 15
+EPOCHS = 8
 
 digits = load_digits()
 images = torch.tensor(digits.images / 16, dtype=torch.float32).unsqueeze(1)

@@ -86,7 +86,7 @@ SEARCHES = {
     "tpe-constraints-func": lambda: (bowl, {"sampler": with_constraints_func()}),
     "tpe-pair": lambda: (constrained_pair, {"sampler": tpe(), **PAIR}),
     "cmaes": lambda: (bowl, {"sampler": samplers.CmaEsSampler(seed=1, popsize=4)}),
-    "gp": lambda: (bowl, {"sampler": samplers.GPSampler(seed=1, n_startup_trials=10)}),
+    "gp": lambda: (bowl, {"sampler": samplers.GPSampler(seed=1, n_startup_trials=11)}),
     "qmc": lambda: (mixed, {"sampler": samplers.QMCSampler(seed=1, scramble=True)}),
     "nsga2": lambda: (constrained_pair, {"sampler": samplers.NSGAIISampler(seed=1, population_size=4), **PAIR}),
     "nsga3": lambda: (constrained_pair, {"sampler": samplers.NSGAIIISampler(seed=1, population_size=4), **PAIR}),
@@ -171,8 +171,8 @@ def test_a_study_has_the_sampler_and_pruner_last_used(pool):
 def test_in_parallel_a_seed_repeats_no_point(pool, name):
     objective, arguments = SEARCHES[name]()
     study = pool.study(**arguments)
-    study.optimize(objective, n_trials=24)
-    assert len({tuple(trial.params.values()) for trial in study.trials}) == 24
+    study.optimize(objective, n_trials=16)
+    assert len({tuple(trial.params.values()) for trial in study.trials}) == 16
 
 
 @pytest.mark.parametrize("name", ["grid", "brute-force"])

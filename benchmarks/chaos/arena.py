@@ -66,6 +66,7 @@ class Arena:
     def __init__(self, folder: Path, package_path: Path | None) -> None:
         self.folder = folder
         self.surprises: list[str] = []  # processes that ended by themselves
+        self.redis: Service | None = None
         self.workers: list[Service] = []
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
@@ -146,4 +147,7 @@ class Arena:
 
     def close(self) -> None:
         until(lambda: not [process for process in self._descendants([]) if send(process, signal.SIGKILL)], 30)
+        if self.redis:  # it writes its title over its environment, and so has lost the mark
+            self.redis.popen.kill()
+            self.redis.popen.wait()
         self.client.close()

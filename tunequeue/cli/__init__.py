@@ -1,5 +1,6 @@
 """The `tunequeue` command."""
 
+import gc
 import sys
 
 import typer
@@ -45,3 +46,5 @@ def main() -> None:
         message = error.args[0] if isinstance(error, KeyError) else error
         print(f"Error: {plain(message, keep=chr(10))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, OptionError) else 1)
+    finally:
+        gc.freeze()  # spares the exit a collection over all of Optuna

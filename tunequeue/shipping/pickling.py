@@ -16,6 +16,7 @@ from tunequeue.errors import ShippingError
 
 SCRIPT_MODULES = ("__main__", "__mp_main__")  # its name in a process that multiprocessing has spawned
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_FILE = io.IOBase.__mro__[1]  # its concrete base: asking the abstract class costs milliseconds in a new fork
 _BULKY_TENSOR = 2**16
 _DEEPEST_SEARCH, _WIDEST_SEARCH = 8, 1000
 
@@ -59,7 +60,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._torch and issubclass(kind, self._torch.Tensor):
             return self.reduce_tensor(obj)
         in_memory = obj is sys.stdout or obj is sys.stderr or issubclass(kind, io.StringIO | io.BytesIO)
-        if issubclass(kind, io.IOBase) and not in_memory:
+        if issubclass(kind, _FILE) and not in_memory:
             raise TypeError("it is, or holds, an open file")
         if any(base.__name__ == "tqdm" for base in kind.__mro__):  # it would pickle, and then fail to load
             raise TypeError("it is, or holds, a progress bar")

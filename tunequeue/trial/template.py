@@ -131,6 +131,8 @@ def main() -> None:
         try:
             stage = Stage(order)
             stage.enter()
+            gc.freeze()
+            gc.enable()
             if not resources.fork_hazard():
                 stage.set_up()
         except BaseException as error:

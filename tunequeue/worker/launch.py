@@ -42,7 +42,8 @@ class Launch:
         self.socket, theirs = socket.socketpair()
         self.output, writer = os.pipe()
         with theirs, open(writer, "wb") as output:
-            start = "from tunequeue.trial.template import main; main()"
+            # Collecting garbage during imports finds little, and slows them by a tenth.
+            start = "import gc; gc.disable(); from tunequeue.trial.template import main; main()"
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", start, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
