@@ -73,38 +73,70 @@ def test_after_the_deadline_the_caller_gives_up_and_nothing_is_lost(lab, board):
     assert steps_begun(board) == [(1, 0), (1, 1), (2, 1), (2, 2), (2, 3)]
 
 
+def remember(lab):
+    """Returns a function that restarts Redis with the data it has now."""
+    lab.redis.client.config_set("appendfsync", "always")  # so that its file holds all it has answered
+    lab.redis.process.signal(signal.SIGSTOP)
+    shutil.copytree(lab.redis.data, lab.folder / "earlier")
+    lab.redis.process.signal(signal.SIGCONT)
+
+    def go_back():
+        lab.redis.kill()
+        shutil.rmtree(lab.redis.data)
+        (lab.folder / "earlier").rename(lab.redis.data)
+        lab.redis.start()
+
+    return go_back
+
+
 @pytest.mark.parametrize("back_to", ["before the run", "mid-trial"])
 def test_a_redis_that_comes_back_shorter_has_that_work_done_again(lab, board, back_to):
-    def keep_copy():
-        lab.redis.process.signal(signal.SIGSTOP)
-        shutil.copytree(lab.redis.data, lab.folder / "earlier")
-        lab.redis.process.signal(signal.SIGCONT)
-
     def objective(trial):
         return stepper(board)(trial) if trial.number != 2 else trial.suggest_float("x", 0, 1) + len(board.wait("end"))
 
     lab.worker()
     study = lab.study()
     if back_to == "before the run":
-        keep_copy()
+        go_back = remember(lab)
     run = study.submit(objective, n_trials=4, n_jobs=1)
     board.post("step-0")
     board.wait("at", 2)
     if back_to == "mid-trial":
-        keep_copy()
+        go_back = remember(lab)
     board.post("go")
     eventually(lambda: len(study.trials) == 3 and study.trials[2].params)
 
-    lab.redis.kill()
-    shutil.rmtree(lab.redis.data)
-    (lab.folder / "earlier").rename(lab.redis.data)
-    lab.redis.start()
+    go_back()
     board.post("end")
     run.wait(90)
 
     assert states(study) == ["COMPLETE"] * 4
     assert all("x" in trial.params for trial in study.trials)
     assert study.trials[2].value == study.trials[2].params["x"] + 1
+
+
+def test_a_save_that_redis_has_lost_still_serves_with_its_report(lab, board):
+    def objective(trial):
+        for step in range(tunequeue.load_checkpoint() or 0, 2):
+            trial.report(10 + step, step)
+            tunequeue.save_checkpoint(step + 1)
+            board.post("saved")
+            board.wait(f"go-{step}")
+        raise optuna.TrialPruned
+
+    worker = lab.worker()
+    study = lab.study()
+    run = study.submit(objective, n_trials=1)
+    board.wait("saved")
+    go_back = remember(lab)
+    board.post("go-0")
+    board.wait("saved", 2)
+    worker.kill_tree()
+    go_back()
+    lab.worker()
+    run.wait(60)
+    assert (study.trials[0].value, study.trials[0].intermediate_values) == (11, {0: 10, 1: 11})
+    assert len(board.read("saved")) == 2
 
 
 def test_a_running_trial_writes_again_what_redis_has_lost_of_it(lab, board):

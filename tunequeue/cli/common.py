@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
     from tunequeue.connection import Connection
+    from tunequeue.study import Study
 
 Url = Annotated[
     str | None,
@@ -35,6 +36,13 @@ def reach(url: str | None, password_file: Path | None, create: bool = False) -> 
 
     connection = connect(url, password_file, create)
     return connection._replace(link=connection.link.hurried())
+
+
+def open_study(name: str, url: str | None, password_file: Path | None) -> "Study":
+    from tunequeue.storage import Storage
+    from tunequeue.study import load_study
+
+    return load_study(study_name=name, storage=Storage._over(reach(url, password_file)))
 
 
 def has_pool(url: str | None) -> bool:

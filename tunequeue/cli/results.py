@@ -1,13 +1,10 @@
-"""Commands that show results: studies, trials, best, logs; and delete."""
+"""Commands that show results: studies, trials, best; and delete."""
 
-import codecs
 import contextlib
 import csv
-import re
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,10 +15,10 @@ from tunequeue.cli.common import (
     Json,
     PasswordFile,
     StudyName,
-    TrialNumber,
     Url,
     console,
     has_pool,
+    open_study,
     print_json,
     reach,
     table,
@@ -33,16 +30,6 @@ if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
 
     from tunequeue.study import Study
-
-_FOLLOW_SECONDS = 0.3
-_COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-
-
-def open_study(name: str, url: str | None, password_file: Path | None) -> "Study":
-    from tunequeue.storage import Storage
-    from tunequeue.study import load_study
-
-    return load_study(study_name=name, storage=Storage._over(reach(url, password_file)))
 
 
 def _describe(trial: "FrozenTrial") -> dict[str, Any]:
@@ -207,59 +194,6 @@ def _write_checkpoint(study: "Study", number: int, target: Path) -> None:
             copy.rename(target)
     except OSError as error:
         raise OptionError(f"Cannot write {str(target)!r}: {error.strerror}. Give another path.") from None
-
-
-class _LogReader:
-    def __init__(self, study: "Study") -> None:
-        self._study = study
-        self._offsets: dict[int, int] = {}
-        self._decoders: dict[int, codecs.IncrementalDecoder] = {}
-        self._complete: set[int] = set()
-
-    def news(self, chosen: list["FrozenTrial"]) -> Iterator[tuple[int, str]]:
-        from tunequeue.store import logs as stored
-
-        for trial in chosen:
-            if (number := trial.number) not in self._complete:
-                data, self._offsets[number] = stored.read(
-                    self._study._link, self._study._id, number, self._offsets.get(number, 0)
-                )
-                decoder = self._decoders.setdefault(number, codecs.getincrementaldecoder("utf-8")("replace"))
-                if trial.state.is_finished():
-                    self._complete.add(number)
-                if text := decoder.decode(data, final=number in self._complete):
-                    yield number, text
-
-
-def logs(
-    study: StudyName,
-    trial: TrialNumber = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the trial or the run ends.")] = False,
-    url: Url = None,
-    password_file: PasswordFile = None,
-    as_json: Json = False,
-) -> None:
-    """Show what a trial has printed, or all of a study's trials."""
-    if follow and as_json:
-        raise OptionError("--follow and --json exclude each other. Give one of them.")
-    opened = open_study(study, url, password_file)
-    reader, heading = _LogReader(opened), trial
-    while True:
-        going_on = follow and bool(opened.runs())
-        chosen = [one for one in opened.get_trials(deepcopy=False) if trial in (None, one.number)]
-        if trial is not None and not chosen and not going_on:
-            raise KeyError(f"{study!r} has no trial {trial}. `tunequeue trials` lists them.")
-        if as_json:
-            print_json([{"number": number, "output": text} for number, text in reader.news(chosen)])
-            return
-        for number, text in reader.news(chosen):
-            if number != heading:
-                print(f"{'' if heading is None else chr(10)}==> trial {number} <==")
-                heading = number
-            print(plain(_COLOUR_OR_CURSOR.sub("", text), keep="\n\r\t"), end="", flush=True)
-        if not going_on or (trial is not None and chosen and chosen[0].state.is_finished()):
-            return
-        time.sleep(_FOLLOW_SECONDS)
 
 
 def delete(

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tunequeue.cli.common import PasswordFile, StudyName, TrialNumber, Url, reach
-from tunequeue.cli.results import open_study
+from tunequeue.cli.common import PasswordFile, StudyName, TrialNumber, Url, open_study, reach
 from tunequeue.errors import TunequeueError
 from tunequeue.text import count
 

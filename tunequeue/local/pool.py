@@ -173,6 +173,8 @@ class LocalPool:
             requirepass {_quoted(self.password_file.read_text().strip())}
             dir {_quoted(self.home)}
             appendonly yes
+            # As plain commands, which any version of Redis or Valkey can read.
+            aof-use-rdb-preamble no
             auto-aof-rewrite-min-size 8mb
             save ""
             hz 50
@@ -184,7 +186,7 @@ class LocalPool:
             with open_client(self._url) as client:
                 client.config_set("bind", address, "port", port)
         except redis.ResponseError as error:
-            advice = "Give another address or port, as in --listen 0.0.0.0:6380. This takes Redis 7 or later."
+            advice = "Give another address or port, as in --listen 0.0.0.0:6380."
             raise OptionError(f"Redis cannot listen on {address}, port {port}: {error}. {advice}") from None
         self._listen = address, port
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import platformdirs
 
 from tunequeue.errors import PoolError
-from tunequeue.store.link import OLDEST_REDIS
 
+_OLDEST = (7, 0)  # earlier ones lay out their files otherwise, and would take a folder's pool for empty
 _INDEX_SECONDS, _DOWNLOAD_SECONDS = 20, 300
 _FETCHING = "Fetching"
 
@@ -25,7 +25,7 @@ def _is_usable(program: str) -> bool:
     except (OSError, subprocess.TimeoutExpired):
         return False
     version = re.search(r"v=(\d+)\.(\d+)", banner)
-    return version is not None and (int(version[1]), int(version[2])) >= OLDEST_REDIS
+    return version is not None and (int(version[1]), int(version[2])) >= _OLDEST
 
 
 def find_server() -> str:
@@ -45,7 +45,7 @@ def find_server() -> str:
                     raise OSError(f"{program} does not run here")
     except OSError as error:
         raise PoolError(
-            f"No Redis server of version 6.2 or later is on the PATH, and none could be fetched ({error}). "
+            f"No Redis server of version 7 or later is on the PATH, and none could be fetched ({error}). "
             "Install one with `apt install redis-server`, `dnf install valkey`, `brew install redis` or "
             "`conda install -c conda-forge redis-server`, or set TUNEQUEUE_URL to a Redis that is running."
         ) from None
@@ -62,7 +62,7 @@ def _download(prefix: Path) -> None:
         try:
             for line in child.stdout:
                 if line.startswith(_FETCHING):  # not sooner, so that with no network the error is all that is said
-                    notice = f"no Redis 6.2 or later is on the PATH. Fetching conda-forge's into {prefix}."
+                    notice = f"no Redis 7 or later is on the PATH. Fetching conda-forge's into {prefix}."
                     print(f"tunequeue: {notice}", file=sys.stderr)
                 said = line.strip() or said
         except BaseException:

@@ -24,7 +24,7 @@ T = TypeVar("T")
 log = logging.getLogger("tunequeue")
 
 SCHEMES = ("redis", "rediss", "unix")
-OLDEST_REDIS = (6, 2)
+_OLDEST_REDIS = (6, 2)
 _LUA_FILES = ("records", "trials", "studies", "shared", "runs", "attempts", "workers", "outputs", "main")
 _PIECE_BYTES = 2**20  # each piece gets its own socket timeout, so a slow network can still carry a large value
 _RETRY_SECONDS = 0.25
@@ -130,7 +130,7 @@ class Link:
         except Unavailable as error:
             advice = "Check the address, and that Redis is running there (`tunequeue up` starts one)."
             raise Unavailable(f"{error}. {advice}") from None
-        if tuple(map(int, version.split(".")[:2])) < OLDEST_REDIS:
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
             raise PoolError(f"{self.name} is version {version}. Use Redis 6.2 or later, or Valkey.")
         self.call("ping")
 

@@ -24,7 +24,7 @@ from tunequeue.store.link import Refused
 from tunequeue.store.replica import TRIALS_PER_STUDY
 from tunequeue.text import slug
 from tunequeue.trial import context, endings, exhaustion, resources
-from tunequeue.trial.saving import Saver
+from tunequeue.trial.saving import Saver, last_report_before
 from tunequeue.trial.shared_study import SharedStudy, SharedTrial
 from tunequeue.trial.stage import Stage
 from tunequeue.trial.wire import Assignment, Claimed, Reported, Waiting, Wire
@@ -109,19 +109,9 @@ class TrialAttempt:
             stage.storage.trial_id = stage.run.study * TRIALS_PER_STUDY + claim.number
             self._trial = _Trial(study, stage.storage.trial_id)
 
-        if checkpoint and not checkpoints.locate(checkpoint):
-            if not attempt.need.folder:
-                return Ending("unreachable_checkpoint")
-            self._note("checkpoint", f"Trial {claim.number} starts over: no worker can read its checkpoint.")
-            checkpoint = None
-        if claim.old_code:
-            self._note("code", f"Trial {claim.number} was begun with other code, and goes on with this run's.")
-        if claim.tries > 1:
-            origin = "its checkpoint" if checkpoint else "the start"
-            print(f"[tunequeue: attempt {claim.tries}, on {stage.order.host}, from {origin}]", file=sys.stderr)
-        optuna_private.hide_reports_after(self._trial, checkpoint.step if checkpoint else -1)
         self._trial.on_report = self._reported
-        self._saver = Saver(stage, self._wire, attempt, checkpoint)
+        if not self._resume(claim):
+            return Ending("unreachable_checkpoint")
         device = resources.device(attempt)
         if attempt.cards and device == "cpu":
             self._note("torch", f"torch on {stage.order.host} is built without CUDA: trials train on the CPU there.")
@@ -129,6 +119,28 @@ class TrialAttempt:
         self.current = context.Current(device, attempt.cards, claim.tries, claim.seed, stage.data, directory)
         _seed(claim.seed)
         return None
+
+    def _resume(self, claim: ledger.Claim) -> bool:
+        """Go back to the checkpoint, or to the start. False if another worker may be able to do better."""
+        checkpoint = claim.checkpoint
+        found = checkpoint and checkpoints.locate(checkpoint)
+        if checkpoint and not found:
+            if not self._attempt.need.folder:
+                return False
+            self._note("checkpoint", f"Trial {claim.number} starts over: no worker can read its checkpoint.")
+            checkpoint = None
+        if claim.old_code:
+            self._note("code", f"Trial {claim.number} was begun with other code, and goes on with this run's.")
+        if claim.tries > 1:
+            origin = "its checkpoint" if checkpoint else "the start"
+            print(f"[tunequeue: attempt {claim.tries}, on {self._stage.order.host}, from {origin}]", file=sys.stderr)
+        optuna_private.hide_reports_after(self._trial, checkpoint.step if checkpoint else -1)
+        if checkpoint and found:
+            step, value = last_report_before(found)
+            if step > checkpoint.step:  # a later save, which Redis has lost
+                self._trial.report(value, step)
+        self._saver = Saver(self._stage, self._wire, self._attempt, checkpoint)
+        return True
 
     @contextlib.contextmanager
     def _as_current(self) -> Iterator[None]:
@@ -206,7 +218,7 @@ class TrialAttempt:
         self._reported()
 
     def save(self, state: object, path: Path | None) -> None:
-        self._saver.save(state, path, optuna_private.last_report(self._trial)[0])
+        self._saver.save(state, path, optuna_private.last_report(self._trial))
 
     def load(self) -> Any:
         return self._saver.load()

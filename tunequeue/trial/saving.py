@@ -23,6 +23,12 @@ T = TypeVar("T")
 _RETRY_SECONDS = 1
 
 
+def last_report_before(location: Location) -> tuple[int, float]:
+    """A checkpoint's name holds its step and value, as Redis may lose the record of both."""
+    _, step, value = location.path.rsplit("_", 2)
+    return int(step), float(value)
+
+
 class Saver:
     def __init__(self, stage: Stage, wire: Wire, attempt: Attempt, latest: Checkpoint | None) -> None:
         self._stage, self._wire, self._attempt, self._latest = stage, wire, attempt, latest
@@ -30,15 +36,16 @@ class Saver:
         self._scratch = stage.scratch / f"attempt-{attempt.id}"
         self._saves = time.time_ns()  # names rise, also if the same attempt is started twice
 
-    def save(self, state: object, path: Path | None, step: int) -> None:
+    def save(self, state: object, path: Path | None, last_report: tuple[int, float]) -> None:
         self._stage.journal.sync()  # the reports up to here stand, and so must not be left unsent
-        if self._patiently(lambda: self._save(state, path, step)):
+        if self._patiently(lambda: self._save(state, path, *last_report)):
             raise Vacate("the trial gives up its slot here, and goes on later")
 
-    def _save(self, state: object, path: Path | None, step: int) -> bool:
+    def _save(self, state: object, path: Path | None, step: int, value: float) -> bool:
         run, study = self._stage.run, self._stage.study
         self._saves += 1
-        name = f"checkpoints/{slug(study.name)}-{study.uid}/{self._attempt.number}/{self._attempt.id}-{self._saves}"
+        own_name = f"{self._attempt.id}-{self._saves}_{step}_{value!r}"
+        name = f"checkpoints/{slug(study.name)}-{study.uid}/{self._attempt.number}/{own_name}"
         folder = artifacts.find_folder(run.folder)
         if run.artifacts:
             location = Location("url", f"{run.artifacts}/{name}")
