@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -73,3 +74,24 @@ def steps_begun(board, trial=0):
     posts = [post for post in board.read("at") if post["trial"] == trial]
     assert len({post["x"] for post in posts}) <= 1
     return [(post["attempt"], post["step"]) for post in posts]
+
+
+def streams_a_file(size):
+    """An objective that saves and loads a large file, and returns the bytes of memory that took."""
+
+    def objective(trial):
+        import tunequeue
+
+        big = tunequeue.current().directory / "big.bin"
+        with big.open("wb") as file:
+            file.seek(size - 3)
+            file.write(b"end")
+        tunequeue.save_checkpoint("small")
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        tunequeue.save_checkpoint(path=big)
+        with tunequeue.load_checkpoint().open("rb") as copy:
+            copy.seek(size - 3)
+            assert copy.read() == b"end"
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+
+    return objective

@@ -3,13 +3,12 @@
 import json
 import os
 import pickle
-import resource
 import signal
 from pathlib import Path
 
 import optuna
 import pytest
-from gates import eventually, stepper, steps_begun
+from gates import eventually, stepper, steps_begun, streams_a_file
 from lab import free_port, hiding, need, outcomes
 
 import tunequeue
@@ -165,26 +164,10 @@ def test_a_trial_starts_over_and_says_so_if_no_worker_can_read_its_checkpoint(la
     assert [step for _, step in steps_begun(board)] == [0, 1, 0, 1]
 
 
-def streams_a_file(size):
-    def objective(trial):
-        big = tunequeue.current().directory / "big.bin"
-        with big.open("wb") as file:
-            file.seek(size - 3)
-            file.write(b"end")
-        tunequeue.save_checkpoint("small")
-        tunequeue.save_checkpoint(path=big)
-        with tunequeue.load_checkpoint().open("rb") as copy:
-            copy.seek(size - 3)
-            assert copy.read() == b"end"
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-    return objective
-
-
 def test_a_gigabyte_streams(pool):
     study = pool.study()
     study.optimize(streams_a_file(10**9), n_trials=1, keep_checkpoints=0)
-    assert study.best_value < 300 * 10**6
+    assert study.best_value < 50 * 10**6
     assert files(pool.project) == []
 
 
@@ -258,5 +241,14 @@ def test_checkpoints_on_s3(lab, board, s3):
     assert steps_begun(board) == [(1, 0), (1, 1), (2, 1), (2, 2), (2, 3)]
     assert outcomes(lab.load("s")) == ["complete"] * 2
     assert (len(client.find("bucket")), files(lab.project)) == (1, [])
+
+    lab.script(
+        """
+        study = tunequeue.load_study(study_name="s")
+        study.optimize(gates.streams_a_file(400 * 10**6), n_trials=1, artifacts="s3://bucket/runs")
+        assert study.trials[-1].value < 200 * 10**6
+        """,
+        env=variables,
+    ).succeeds()
     lab.cli("delete", "s", "--yes", env=variables)
     assert client.find("bucket") == []

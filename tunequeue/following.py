@@ -109,6 +109,7 @@ class Wait:
             return None
         run, self._seen = watched.run, watched.run.finished
         if self._progress:
+            self._progress.announce(run)
             for number in watched.finished:
                 self._tell(self._progress, number)
             if run.gated and run.acknowledged != run.finished:
@@ -173,7 +174,7 @@ def attend(handle: Handle, progress: Progress, callbacks: Sequence[Callback]) ->
     except KeyboardInterrupt:
         _interrupt(handle, progress, _SAVE_GRACE)
         progress.say("Interrupted. The next run of this study takes up its unfinished trials.")
-        raise
+        raise KeyboardInterrupt from None  # without the frames of our wait, which say nothing
     except BaseException:
         _interrupt(handle, progress, 0)
         raise

@@ -143,7 +143,6 @@ class Progress:
                 self._card_mib = min(self._card_mib or gpu["memory_mib"], gpu["memory_mib"] or self._card_mib)
                 if (gpu["idle_reason"] or "").startswith("set aside"):
                     self._say_once(f"GPU {gpu['index']} of {worker['name']} is {gpu['idle_reason']}.")
-        self._announce(run)
         if self._first_start is None and status.run(run)["running"]:
             self._first_start = time.monotonic()
 
@@ -158,11 +157,11 @@ class Progress:
             rows = [row for worker in workers for row in _rows(worker, run, len(workers) > 1)]
             if len(rows) > _MOST_ROWS:
                 rows[_MOST_ROWS:] = [f"  and {len(rows) - _MOST_ROWS} more; `tunequeue top` shows all"]
-            waiting = [f"  waiting: {reason}"] if reason else []
+            waiting = [f"  waiting: {reason}"] if reason and not any("idle: " in row for row in rows) else []
             self._screen.panel([plain(row) for row in (self._headline(run, before), *rows, *waiting)])
 
-    def _announce(self, run: Run) -> None:
-        if run.gpus is not None or (run.gpu_memory_mib and (run.attempts or run.finished)):
+    def announce(self, run: Run) -> None:
+        if run.attempts or run.finished:  # so its default request has been decided
             self._say_once(f"Study {run.study_name!r} is running, {describe_request(run)}.", logging.INFO)
         for note in run.notes.values():
             self._say_once(note)
@@ -191,8 +190,6 @@ class Progress:
         return f"best {short(best.value)} (trial {best.number})"
 
     def finish(self, run: Run, before: int) -> None:
-        if run.finished:
-            self._announce(run)
         self._screen.panel([plain(self._headline(run, before))])
         outcomes = ", ".join(f"{number} {outcome}" for outcome, number in self._outcomes.most_common())
         if not outcomes and run.total_trials is not None and run.study_finished >= run.total_trials:

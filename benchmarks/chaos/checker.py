@@ -51,7 +51,7 @@ class Evidence:
 
 
 def check(evidence: Evidence) -> list[Violation]:
-    found = [*_count(evidence), *_lost_results(evidence), *_late_entries(evidence.journal)]
+    found = [*_count(evidence), *_lost_results(evidence), *_late_entries(evidence)]
     by_trial = defaultdict(list)
     for event in evidence.events:
         by_trial[event["trial"]].append(event)
@@ -86,10 +86,25 @@ def _lost_results(evidence: Evidence) -> Iterator[Violation]:
             yield Violation("lost result", f"{entry} was seen, and is now {final.get(entry['trial_id'])}")
 
 
-def _late_entries(journal: list[dict]) -> Iterator[Violation]:
+def _restorable(evidence: Evidence) -> set[float]:
+    """After a cut, the next attempt repeats the last report of a save that was made before it began."""
+    latest: dict[int, int] = defaultdict(int)
+    values = set()
+    for event in evidence.events:
+        latest[event["trial"]] = max(latest[event["trial"]], event["attempt"])
+        in_time = event["attempt"] == latest[event["trial"]]
+        if event["event"] == "saving" and in_time and event["trial"] in evidence.unsettled:
+            values.add(event["state"]["curve"][-1])
+    return values
+
+
+def _late_entries(evidence: Evidence) -> Iterator[Violation]:
     """The whole part of a reported value is the attempt that reported it."""
     owners: dict[int, int] = defaultdict(int)
-    for entry in journal:
+    restorable = _restorable(evidence)
+    for entry in evidence.journal:
+        if entry.get("intermediate_value") in restorable:
+            continue
         if entry["op_code"] == Op.TRIAL_USER_ATTR and "tunequeue:attempts" in entry["user_attr"]:
             owners[entry["trial_id"]] = entry["user_attr"]["tunequeue:attempts"]
         elif entry["op_code"] == Op.REPORT and int(entry["intermediate_value"]) < owners[entry["trial_id"]]:

@@ -78,6 +78,7 @@ class Injector:
         victim, start = candidates[int(fault.pick * len(candidates))], time.time()
         which = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM}.get(action, signal.SIGSTOP)
         below = _as_processes(processes.tree(victim.pid) - {victim.pid}) if target == "host" else []
+        services = self._services(target)  # before the blow, after which the victim is no longer among them
         if not send(victim, which):
             return False
         for process in below:
@@ -85,7 +86,7 @@ class Injector:
         if which == signal.SIGSTOP:
             self.frozen |= dict.fromkeys(below, start + fault.seconds - _HEAD_START) | {victim: start + fault.seconds}
         else:
-            for service in self._services(target):
+            for service in services:
                 service.struck |= service.process == victim
         self.blows.append(Blow(action, target, start, time.time() + fault.seconds, (victim.pid,)))
         return True

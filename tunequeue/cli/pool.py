@@ -49,18 +49,29 @@ def _address(listen: str) -> tuple[str, int]:
 def worker(
     url: Url = None,
     password_file: PasswordFile = None,
-    name: Annotated[str | None, _flag("name", "Its name in `status` and `drain`. Default: the host's.")] = None,
-    devices: Annotated[str | None, _flag("devices", "Only these GPUs, by index or UUID, as in 0,2.")] = None,
+    name: Annotated[
+        str | None, _flag("name", "Its name in `status` and `drain`. Default: the host's.", metavar="NAME")
+    ] = None,
+    devices: Annotated[
+        str | None, _flag("devices", "Only these GPUs, by index or UUID, as in 0,2.", metavar="LIST")
+    ] = None,
     max_trials_per_gpu: Annotated[
-        int | None, _flag("max-trials-per-gpu", "A ceiling, whatever a run asks.", min=1)
+        int | None, _flag("max-trials-per-gpu", "A ceiling, whatever a run asks.", min=1, metavar="N")
     ] = None,
     use_active_gpu: Annotated[bool, _flag("use-active-gpu", "Also use GPUs that others are computing on.")] = False,
-    cpu_slots: Annotated[int | None, _flag("cpu-slots", "CPU trials at once. Default: its cores.", min=0)] = None,
+    cpu_slots: Annotated[
+        int | None, _flag("cpu-slots", "CPU trials at once. Default: its cores.", min=0, metavar="N")
+    ] = None,
     label: Annotated[list[str] | None, _flag("label", "For `where=`; may be repeated.", metavar="K=V")] = None,
     lost_after: Annotated[
-        float, _flag("lost-after", "Seconds of silence before its trials go on elsewhere.", min=2, max=1e6)
+        float,
+        _flag(
+            "lost-after", "Seconds of silence before its trials go on elsewhere.", min=2, max=86400, metavar="SECONDS"
+        ),
     ] = 30,
-    grace: Annotated[float, _flag("grace", "Seconds for trials to reach a save after SIGTERM.", min=0)] = 30,
+    grace: Annotated[
+        float, _flag("grace", "Seconds for trials to reach a save after SIGTERM.", min=0, metavar="SECONDS")
+    ] = 30,
     lifeline: Annotated[bool, typer.Option("--lifeline", hidden=True)] = False,
     owner: Annotated[str, typer.Option(hidden=True)] = "",
     listen: Annotated[str | None, typer.Option(hidden=True)] = None,

@@ -25,7 +25,7 @@ def _steer(study: str, action: Literal["pause", "resume", "stop"], url: str | No
 
 
 def pause(study: StudyName, url: Url = None, password_file: PasswordFile = None) -> None:
-    """Start no trial. Running ones give up their slots at their next save."""
+    """Pause a study: running trials leave at their next save."""
     _steer(study, "pause", url, password_file)
     print(f"Paused {study!r}. Running trials leave at their next save, or finish.")
 

@@ -42,6 +42,9 @@ def _render(view: dict[str, Any]) -> "RenderableType":
     from rich.padding import Padding
     from rich.text import Text
 
+    def indented(part: "RenderableType") -> Padding:
+        return Padding(part, (0, 0, 0, 2), expand=False)
+
     parts: list[RenderableType] = []
     for worker in view["workers"]:
         about = filter(
@@ -50,10 +53,10 @@ def _render(view: dict[str, Any]) -> "RenderableType":
         parts.append(Text.assemble((f"Worker {plain(worker['name'])}", "bold"), plain(f"  {', '.join(about)}")))
         seats = table([""] * 5, _seat_rows(worker))
         seats.show_header = False
-        parts.append(Padding(seats, (0, 0, 0, 2), expand=False))
+        parts.append(indented(seats))
         remarks = [f"can use no GPU: {worker['problem']}"] if worker["problem"] else []
         remarks += [f"declined {study!r}: {reason}" for study, reason in worker["declined"].items()]
-        parts += [Text(f"  {plain(remark)}") for remark in remarks]
+        parts += [indented(Text(plain(remark))) for remark in remarks]
     if not view["workers"]:
         parts.append(Text("No worker has joined."))
     parts.append(Text())
@@ -63,7 +66,7 @@ def _render(view: dict[str, Any]) -> "RenderableType":
         facts += [f"priority {run['priority']}"] if run["priority"] else []
         parts.append(Text.assemble((f"Study {plain(run['study'])}", "bold"), f"  {', '.join(facts)}"))
         waiting = [f"waiting to go on: trial {', '.join(map(str, run['waiting']))}"] if run["waiting"] else []
-        parts += [Text(f"  {plain(remark)}") for remark in (*waiting, run["reason"], *run["notes"])]
+        parts += [indented(Text(plain(remark))) for remark in (*waiting, run["reason"], *run["notes"])]
     if not view["runs"]:
         parts.append(Text("No study is running."))
     return Group(*parts)

@@ -18,6 +18,7 @@ FOLDER_NAME = ".tunequeue"
 MOST_IN_REDIS = 64 * 10**6
 MOST_IN_REDIS_PER_STUDY = 10**9
 PARTIAL = ".part"
+_BLOCK = 16 * 2**20  # S3 takes 10,000 parts, which makes 160 GB the largest file there
 
 
 def write_once(path: Path, text: str) -> None:
@@ -93,7 +94,9 @@ def put(location: Location, file: Path) -> None:
     """Move a finished file to its place, where it appears whole or not at all."""
     filesystem, path = _resolve(location)
     if not _is_local(filesystem):
-        filesystem.put_file(str(file), path)
+        # Not put_file, with which s3fs holds ten parts of 50 MB, twice over.
+        with filesystem.transaction, filesystem.open(path, "wb", block_size=_BLOCK) as remote, file.open("rb") as local:
+            shutil.copyfileobj(local, remote, _BLOCK)
         file.unlink()
         return
     os.makedirs(posixpath.dirname(path), exist_ok=True)
@@ -112,7 +115,7 @@ def open_bytes(link: Link, study_id: int, location: Location) -> IO[bytes]:
         except Refused:
             raise FileNotFoundError("it is no longer in Redis") from None
     filesystem, path = _resolve(location)
-    opened: IO[bytes] = filesystem.open(path, "rb")
+    opened: IO[bytes] = filesystem.open(path, "rb", block_size=_BLOCK)
     return opened
 
 
