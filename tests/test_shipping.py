@@ -21,7 +21,7 @@ def test_each_kind_of_objective_runs_on_a_host_that_shares_no_disk(lab):
         "models/net.py",
         "from . import sizes\ndef objective(trial):\n    from extra.deep import two\n    return sizes.SIZE + two",
     )
-    lab.write("models/sizes.py", "SIZE = 40")
+    lab.write("models/sizes.py", "SIZE = 40\nAPI_TOKEN = '-'.join(['secret', 'global'])")
     lab.write("extra/deep.py", "two = 2")
     lab.write("conf/size.txt", "7")
     lab.write("data.csv", "secret-data")
@@ -151,9 +151,13 @@ def test_what_the_script_set_in_the_projects_modules_and_its_logging_holds_in_tr
         "config.py",
         """
         import argparse, os
-        cfg, OPTIONS, SIZE, MISSING = argparse.Namespace(epochs=1, rate=0), {"depth": 1}, 1, object()
+        cfg, OPTIONS, SIZE, MISSING = argparse.Namespace(epochs=1, rate=0, at=__file__), {"depth": 1}, 1, object()
         MODE = os.environ.get("MODE")
         RESULTS = open("results.csv", "a")
+        class Proxy:
+            def __getattribute__(self, name):
+                raise RuntimeError("not bound yet")
+        LAZY = Proxy()
         class Flags:
             width = 1
         def init(size):
@@ -167,8 +171,11 @@ def test_what_the_script_set_in_the_projects_modules_and_its_logging_holds_in_tr
         "model/__init__.py",
         """
         import importlib.resources, config
-        from config import cfg
+        from config import cfg, MODE as mode
+        class Copy:
+            of_mode = config.MODE
         def describe():
+            assert mode == Copy.of_mode == config.MODE
             config.RESULTS.write("a row")
             data = (importlib.resources.files("model") / "data.txt").read_text()
             return [cfg.epochs, cfg.rate, config.OPTIONS, config.SIZE, config.Flags.width, config.MODE, data]

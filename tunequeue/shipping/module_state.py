@@ -13,16 +13,19 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from typing import IO, Any
 
 import msgspec
 
 from tunequeue.shipping import script, source
 from tunequeue.shipping.pickling import SCRIPT_MODULES, Pickler, is_script_code
+from tunequeue.shipping.settings import SECRET_WORDS
 
 _MOST_BYTES, _MOST_BYTES_IF_ASSIGNED = 10**6, 64 * 10**6
-_OF_THIS_HOST = re.compile(r"\b(cuda|environ|getenv|__file__|cpu_count)\b")
+_OF_THIS_HOST = ("cuda", "environ", "getenv", "__file__", "cpu_count")
 _IMMUTABLE = (str, bytes, int, float, tuple, frozenset, types.NoneType)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 Name = tuple[str, str]  # a module, and a global in it or an attribute of one of its classes
 
@@ -79,18 +82,38 @@ def _digest(value: object, most: int) -> bytes:
 def _candidates(module: types.ModuleType) -> Iterator[tuple[str, object]]:
     for name, value in list(vars(module).items()):
         yield name, value
-        if isinstance(value, type) and value.__module__ == module.__name__ and not issubclass(value, enum.Enum):
+        if issubclass(type(value), type) and value.__module__ == module.__name__ and not issubclass(value, enum.Enum):
             settings = ((key, item) for key, item in vars(value).items() if isinstance(item, (*_IMMUTABLE, list, dict)))
             yield from ((f"{name}.{key}", item) for key, item in settings if not key.startswith("_"))
 
 
-def _host_specific(statements: list[ast.stmt]) -> set[str]:
-    """The names whose values come from the GPU, the environment or the place of the import."""
-    names: set[str] = set()
-    for statement in map(script.only_assignments, statements):
-        if _OF_THIS_HOST.search(script.unparse(statement)) or script.names(statement, ast.Load) & names:
-            names |= script.names(statement, ast.Store)
-    return names
+def _add_host_specific(statements: list[ast.stmt], known: set[str]) -> None:
+    """Add the names whose values come from the GPU, the environment, the place of the import, or such a name."""
+    for statement in statements:
+        if isinstance(statement, ast.ClassDef):
+            _add_host_specific(statement.body, known)
+        elif isinstance(statement, ast.ImportFrom):
+            known.update(alias.asname for alias in statement.names if alias.asname and alias.name in known)
+        else:
+            assignment = script.only_assignments(statement)
+            attributes = {node.attr for node in ast.walk(assignment) if isinstance(node, ast.Attribute)}
+            if known & (attributes | script.names(assignment, ast.Load)):
+                known |= script.names(assignment, ast.Store)
+
+
+def _is_single_value(kind: type) -> bool:
+    """Not a configuration object, which the script may have changed whatever its fields were made from."""
+    return issubclass(kind, (*_IMMUTABLE, PurePath)) or any(b.__module__.startswith("torch") for b in kind.__mro__)
+
+
+def _assigned_by_script(statements: list[ast.stmt]) -> set[tuple[int, str]]:
+    """Each `module.name = ...`, as the module's id and the name."""
+    main = vars(sys.modules["__main__"])
+    return {
+        (id(main.get(node.value.id)), node.attr)
+        for node in ast.walk(ast.Module(statements, []))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name)
+    }
 
 
 class ModuleState:
@@ -102,27 +125,33 @@ class ModuleState:
         self._lost: dict[str, list[str]] = {}
         self._files: dict[str, str] = {}
         self._is_substituted = is_substituted
-        targets = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Attribute))
-        assigned = {target.attr for target in targets if isinstance(target.ctx, ast.Store)}
+        self._host_specific = set(_OF_THIS_HOST)
+        by_script = _assigned_by_script(statements)
         # Modules are listed in the order their imports finished, so an object is first met where it was made.
         for name, module in list(sys.modules.items()):
             file = source.file_of(module)
             if file and file.endswith(".py") and name not in SCRIPT_MODULES and not source.is_library(file):
                 self._files[file] = name
+                assigned = {attribute for owner, attribute in by_script if owner == id(module)}
                 self._take(name, module, script.parse("".join(linecache.getlines(file))), assigned)
 
     def _take(self, module_name: str, module: types.ModuleType, body: list[ast.stmt], assigned: set[str]) -> None:
         declared = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.Global))
         assigned = assigned.union(*(node.names for node in declared))
-        skipped = _host_specific(body) - assigned
+        _add_host_specific(body, self._host_specific)
         for name, value in _candidates(module):
-            is_code = callable(value) and hasattr(value, "__name__")
-            if name in skipped or name.startswith(("__", "@")) or isinstance(value, types.ModuleType):
+            kind = type(value)  # a lazy proxy may raise when it is asked anything, even its class
+            is_code = issubclass(kind, _CODE)
+            is_secret = kind is str and SECRET_WORDS.intersection(re.split("[_.]", name.upper()))
+            if name.startswith(("__", "@")) or issubclass(kind, types.ModuleType):
                 continue
-            if (is_code and name not in assigned) or self._is_substituted(value):
+            of_host = name.rpartition(".")[2] in self._host_specific and _is_single_value(kind)
+            if (is_code or is_secret or of_host) and name not in assigned:
                 continue
             most = _MOST_BYTES_IF_ASSIGNED if name in assigned else _MOST_BYTES
             try:
+                if self._is_substituted(value):
+                    continue
                 pickler = _StatePickler(file := _Capped(most), self.homes)
                 pickler.dump(value)
                 taken = Value(_digest(value, most), file.getvalue(), sorted(pickler.refers_to))
@@ -131,7 +160,7 @@ class ModuleState:
                     self._lost.setdefault(module_name, []).append(f"{name} ({error})")
                 continue
             self._values.setdefault(module_name, {})[name] = taken
-            if not is_code and not isinstance(value, _IMMUTABLE):
+            if not is_code and not issubclass(kind, _IMMUTABLE):
                 self.homes.setdefault(id(value), (module_name, name))
 
     def of(self, files: list[str]) -> dict[str, dict[str, Value]]:

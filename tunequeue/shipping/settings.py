@@ -14,8 +14,8 @@ _PREFIXES = (
     *("KERAS_", "PYTORCH_", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TF_", "XLA_", "JAX_", "CUBLAS_"),
     *("CUDNN_", "TOKENIZERS_", "TRANSFORMERS_", "HF_", "CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_", "PYTHONHASHSEED"),
 )
-_SECRET = {"TOKEN", "KEY", "SECRET", "PASSWORD", "AUTH", "CREDENTIALS", "ENDPOINT", "URL"}
-_OF_THIS_HOST = {"HOME", "CACHE", "DIR", "PATH", "CONFIG"}
+SECRET_WORDS = {"TOKEN", "KEY", "SECRET", "PASSWORD", "AUTH", "CREDENTIALS"}
+_OF_THIS_HOST = {"HOME", "CACHE", "DIR", "PATH", "CONFIG", "ENDPOINT", "URL"}
 
 # The older switches come before fp32_precision, since torch refuses to read them once that has been set.
 _TORCH_FLAGS = (
@@ -44,7 +44,7 @@ def library_variables() -> dict[str, str]:
     variables = {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(_PREFIXES) and not (_SECRET | _OF_THIS_HOST).intersection(name.split("_"))
+        if name.startswith(_PREFIXES) and not (SECRET_WORDS | _OF_THIS_HOST).intersection(name.split("_"))
     }
     if keras := sys.modules.get("keras"):  # it may have come from a file in the user's home
         variables["KERAS_BACKEND"] = keras.backend.backend()

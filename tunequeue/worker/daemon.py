@@ -202,15 +202,16 @@ class Daemon:
             # Dropped before the beat, so that it cannot list an attempt that has been committed since.
             for id in [id for id, execution in self._executions.items() if execution.task.done()]:
                 self._executions.pop(id).task.result()
-            taken = self._slots.taken()
+            # Both are read before the beat too: it then lists all that they could refer to.
+            taken, released = self._slots.taken(), self._released()
             if pool := await self._beat():
                 with contextlib.suppress(Unavailable):
                     await self._follow(pool, taken)
-                unneeded = self.record.leaving or (self._released() and not self._live_runs)
+                unneeded = self.record.leaving or (released and not self._live_runs)
                 if unneeded and not self._executions:
                     return
             elif (self.record.leaving and not self._executions) or (
-                self._released() and time.monotonic() - self._trouble_since > outage_seconds()
+                released and time.monotonic() - self._trouble_since > outage_seconds()
             ):
                 return
             busy = self._live_runs or self._executions or self._trouble or self._config.owner
