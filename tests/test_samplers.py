@@ -175,6 +175,20 @@ def test_in_parallel_a_seed_repeats_no_point(pool, name):
     assert len({tuple(trial.params.values()) for trial in study.trials}) == 16
 
 
+def test_qmc_does_not_start_over_when_running_trials_show_more_of_the_space(pool, board):
+    def objective(trial):
+        board.wait("chosen", trial.number)
+        x = trial.suggest_float("x", 0, 1)
+        if trial.number:
+            trial.suggest_float("y", 0, 1)
+        board.post("chosen")
+        return board.wait("chosen", 3) and x
+
+    study = pool.study(sampler=samplers.QMCSampler(seed=1))
+    study.optimize(objective, n_trials=3)
+    assert len({trial.params["x"] for trial in study.trials}) == 3
+
+
 @pytest.mark.parametrize("name", ["grid", "brute-force"])
 def test_in_parallel_each_cell_runs_once_and_the_run_ends(pool, name):
     objective, arguments = SEARCHES[name]()

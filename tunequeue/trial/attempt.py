@@ -54,6 +54,10 @@ class _Trial(SharedTrial):
 
     on_report: Callable[[], None]
 
+    @property
+    def relative_params(self) -> dict[str, Any]:
+        return {} if exhaustion.lacks_search_space(self.study) else super().relative_params
+
     def report(self, value: float, step: int) -> None:
         with self.study._journal.deferring():
             super().report(value, step)

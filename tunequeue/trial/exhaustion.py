@@ -6,7 +6,7 @@ Optuna's own samplers find out only after a trial, by when parallel ones have re
 from typing import Literal
 
 import optuna
-from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSampler
 from optuna.trial import TrialState
 
 from tunequeue.store import optuna_private
@@ -14,6 +14,14 @@ from tunequeue.store import optuna_private
 
 def enumerates(sampler: BaseSampler) -> bool:
     return isinstance(optuna_private.unwrap_sampler(sampler), GridSampler | BruteForceSampler)
+
+
+def lacks_search_space(study: optuna.Study) -> bool:
+    """Until a trial has finished, QMC guesses the space from running ones, and starts over for each guess."""
+    if not isinstance(optuna_private.unwrap_sampler(study.sampler), QMCSampler):
+        return False
+    optuna_private.forget_cached_trials(study)  # the sampler must see at least what we see
+    return not study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
 
 
 def shortage(study: optuna.Study) -> Literal["exhausted", "deferred"] | None:
