@@ -127,6 +127,11 @@ class Attempt(Record, kw_only=True):
     stopped: bool = False
     revoked: Literal["", "lost", "left", "finished"] = ""  # why it may no longer write
 
+    @property
+    def orphaned(self) -> bool:
+        """Its worker is gone, so someone else must finish it."""
+        return self.revoked in ("lost", "left")
+
 
 class Card(Record, kw_only=True):
     """A GPU or a MIG device, as its worker last saw it."""

@@ -128,7 +128,7 @@ def finish(link: Link, attempt: Attempt, ending: Ending, verdict: Verdict, usage
             [msgspec.json.encode(ending)],
             attempt=attempt.id,
             number=attempt.number,
-            orphaned=attempt.revoked in ("lost", "left"),
+            orphaned=attempt.orphaned,
             kind=ending.kind,
             verdict=verdict,
             attrs=attrs,

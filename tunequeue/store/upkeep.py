@@ -31,7 +31,7 @@ def _remove_lost_workers(link: Link, pool: Pool) -> bool:
 
 
 def _finish_orphans(link: Link, pool: Pool) -> bool:
-    orphans = [attempt for attempt in pool.attempts if attempt.revoked in ("lost", "left")]
+    orphans = [attempt for attempt in pool.attempts if attempt.orphaned]
     for attempt in orphans:
         ending = Ending("lost", "its worker was lost") if attempt.revoked == "lost" else Ending("interrupted")
         seen = Circumstances(history=ledger.history(link, attempt.id))
