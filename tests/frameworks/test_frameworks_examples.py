@@ -7,7 +7,7 @@ from pathlib import Path
 from lab import states
 from network import Network
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "workers", "SLURM_NTASKS": "2", "SLURM_NODELIST": "near,far"}
 
 

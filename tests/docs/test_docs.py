@@ -12,7 +12,7 @@ import tunequeue
 from tunequeue.cli import app
 from tunequeue.policy.options import Options
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

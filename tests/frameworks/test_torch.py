@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from trainings import play, seen
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_helpers_hold_in_one_process_under_plain_optuna_and_in_a_gang_of_three(pool):

@@ -15,7 +15,7 @@ from lab import TESTS, hiding, outcomes
 from tunequeue import OptionError, Storage
 from tunequeue.sweep import definition, launch
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PRELUDE = "import gates, os, signal, subprocess, sys, time\nboard = gates.Board({!r})\n"
 
 

@@ -22,7 +22,7 @@ from tunequeue.policy.options import Options
 from tunequeue.sweep import definition, files, launch, schema, spelling
 from tunequeue.sweep.metric import Metric, Output
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 HEAD = "command: python train.py {args}\nmetric: loss\ntrials: 3\n"
 PLAIN = f"{HEAD}parameters:\n  lr: {{low: 1e-5, high: 1e-1, log: true}}\n  kind: [a, 😀]\nseed: 1\n"
 
