@@ -24,8 +24,8 @@ from gates import Board, eventually
 
 import tunequeue
 from tunequeue.local.server import find_server
-from tunequeue.store import ledger
-from tunequeue.store.link import Link
+from tunequeue.store import ops
+from tunequeue.store.client import Link
 
 TESTS = Path(__file__).parent
 redis_server = functools.cache(find_server)
@@ -184,7 +184,7 @@ class Lab:
         return Link(self.url).hurried()
 
     def snapshot(self):
-        return ledger.snapshot(self.link)
+        return ops.snapshot(self.link)
 
     def gpus(self, count, memory_mib=24576):
         return Gpus(self.new_folder("gpus"), count, memory_mib)

@@ -7,27 +7,30 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from tunequeue._moved import MovedModules
 from tunequeue.errors import OptionError, PoolError, ShippingError, TrialError, TunequeueError
 from tunequeue.version import __version__
 
 if sys.platform == "win32":
     raise ImportError("tunequeue does not run on native Windows. Install it within WSL2, where the GPUs work too.")
 
+sys.meta_path.append(MovedModules())
+
 if TYPE_CHECKING:
-    from tunequeue.policy.population import PBT
-    from tunequeue.run import Run, RunStatus
-    from tunequeue.steering import drain, undrain
-    from tunequeue.storage import Storage
-    from tunequeue.study import Study, create_study, delete_study, load_study
+    from tunequeue.client.drain import drain, undrain
+    from tunequeue.client.run import Run, RunStatus
+    from tunequeue.client.storage import Storage
+    from tunequeue.client.study import Study, create_study, delete_study, load_study
+    from tunequeue.schedulers.pbt.decisions import PBT
     from tunequeue.trial.context import current, load_checkpoint, log, save_checkpoint
 
 # Imported when first used, so that the command line and the worker do not pay for Optuna.
 _HOMES = {
-    "policy.population": ("PBT",),
-    "run": ("Run", "RunStatus"),
-    "steering": ("drain", "undrain"),
-    "storage": ("Storage",),
-    "study": ("Study", "create_study", "delete_study", "load_study"),
+    "schedulers.pbt.decisions": ("PBT",),
+    "client.run": ("Run", "RunStatus"),
+    "client.drain": ("drain", "undrain"),
+    "client.storage": ("Storage",),
+    "client.study": ("Study", "create_study", "delete_study", "load_study"),
     "trial.context": ("current", "load_checkpoint", "log", "save_checkpoint"),
 }
 _FRAMEWORKS = ("torch", "lightning", "keras", "transformers")

@@ -3,7 +3,7 @@ import sys
 
 gc.disable()  # collecting garbage during imports finds little, and slows them by a tenth
 if sys.argv[1:4] == ["worker", "--lifeline", "--owner"]:
-    from tunequeue.worker import launch
+    from tunequeue.forkserver import launch
 
     launch.early()
     import tunequeue.worker.daemon  # noqa: F401

@@ -7,8 +7,8 @@ from typing import Any
 
 import optuna
 
-from tunequeue import frameworks
 from tunequeue.errors import OptionError
+from tunequeue.trial import frameworks
 from tunequeue.trial.context import current
 
 with frameworks.extra("lightning", "torch"):

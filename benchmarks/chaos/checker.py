@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from chaos.faults import Blow
 from chaos.witness import is_result
-from tunequeue.store.entries import Op
+from tunequeue.optuna_ext.entries import Op
 
 _CRASHES_TO_FAIL, _LOSSES_TO_FAIL = 2, 3  # from the table of outcomes, and so not taken from the code under test
 _DYING_SECONDS = 2  # a killed worker's trials may still claim for a moment

@@ -10,8 +10,8 @@ import psutil
 from chaos.arena import Arena, Service, send
 from chaos.plan import Fault
 from chaos.witness import Witness
-from tunequeue import processes
-from tunequeue.store.entries import Op
+from tunequeue.optuna_ext.entries import Op
+from tunequeue.util import processes
 
 _TAIL_SECONDS = 0.3  # the most that a cut takes back
 _HEAD_START = 0.3  # for a lost host's trials over their worker, which would end them before they could write

@@ -4,7 +4,7 @@ import json
 
 import redis
 
-from tunequeue.store.entries import Op
+from tunequeue.optuna_ext.entries import Op
 
 _JOURNAL = "tunequeue:study:1:journal"  # the only study of a new Redis
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import servers
 
-from tunequeue import processes
 from tunequeue.local.server import find_server
+from tunequeue.util import processes
 
 _SCRIPTS = Path(__file__).parent / "scripts"
 # Ray looks for other hosts, so it gets a network that has only loopback.

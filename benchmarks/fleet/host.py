@@ -12,15 +12,15 @@ from unittest import mock
 
 from fleet.timeline import sleep_until
 from fleet.trial import Template
-from tunequeue.policy.records import Card
-from tunequeue.store import entries
-from tunequeue.store.journal import Journal
-from tunequeue.store.link import Link
-from tunequeue.store.replica import Replica
+from tunequeue.model import Card
+from tunequeue.optuna_ext import entries
+from tunequeue.optuna_ext.journal import Journal
+from tunequeue.optuna_ext.replay import Replica
+from tunequeue.store.client import Link
 from tunequeue.worker import daemon, host
 from tunequeue.worker.config import Config
-from tunequeue.worker.execution import Execution
-from tunequeue.worker.gpus import Gpus
+from tunequeue.worker.gpu.monitor import Gpus
+from tunequeue.worker.supervisor import Execution
 
 
 def _nothing(*_, **__):

@@ -11,11 +11,12 @@ from optuna.pruners import MedianPruner
 from optuna.samplers import RandomSampler
 
 from fleet.timeline import sleep_until
+from tunequeue.optuna_ext import entries
+from tunequeue.optuna_ext.entries import Op
+from tunequeue.optuna_ext.journal import Fence, Journal
+from tunequeue.optuna_ext.shared import Shared
 from tunequeue.policy.outcomes import Ending
-from tunequeue.store import entries, ledger
-from tunequeue.store.entries import Op
-from tunequeue.store.journal import Fence, Journal
-from tunequeue.trial.shared import Shared
+from tunequeue.store import ops
 
 _PARAMETERS = 5
 _RANGE = entries.encode_distribution(FloatDistribution(0, 1))
@@ -45,7 +46,7 @@ class Template:
         sampler.meanwhile = journal.sync
         sampler.refresh()
         pruner.refresh()
-        number = attempt.number = ledger.claim(self._link, attempt, os.urandom(6).hex(), attempt.worker).number
+        number = attempt.number = ops.claim(self._link, attempt, os.urandom(6).hex(), attempt.worker).number
         journal.set_fence(Fence(attempt.id, number))
         journal.sync()
 

@@ -8,8 +8,8 @@ import msgspec
 import pytest
 from lab import Redis, can, free_port, need
 
-from tunequeue import doctor
-from tunequeue.policy.records import Card
+from tunequeue.cli import checks
+from tunequeue.model import Card
 
 FAKE_TORCH = """
     import os, types
@@ -44,19 +44,19 @@ def test_a_sound_pool_passes_and_a_worker_with_other_versions_is_named(lab):
 
     worker = next(worker for worker in lab.snapshot().workers if worker.name == "same")
     versions = worker.versions | {"torch": worker.versions["torch"].partition("+")[0] + "+cu999"}
-    assert troubles(doctor.judge_worker(worker, versions)) == {}
+    assert troubles(checks.judge_worker(worker, versions)) == {}
     for change, words in {
         "python": ("3.9", "problem: It has Python 3.9"),
         "problem": ("no driver", "problem: It can use no GPU: no driver"),
         "cards": ([Card(uuid="u", label="3", fault="it is lost")], "problem: GPU 3 cannot be used: it is lost"),
     }.items():
         changed = msgspec.structs.replace(worker, **{change: words[0]})
-        assert words[1] in troubles(doctor.judge_worker(changed, versions))["worker same"]
+        assert words[1] in troubles(checks.judge_worker(changed, versions))["worker same"]
 
 
 def test_each_fault_of_a_redis_is_found(lab):
     lab.redis = Redis(lab, "--appendonly", "no", "--maxmemory", "20mb", "--maxmemory-policy", "allkeys-lru")
-    found = troubles(doctor.examine(lab.url, None))
+    found = troubles(checks.examine(lab.url, None))
     assert {check: text.partition(":")[0] for check, text in found.items()} == {
         **dict.fromkeys(["password", "persistence", "memory", "workers"], "warning"),
         "eviction": "problem",
@@ -64,11 +64,11 @@ def test_each_fault_of_a_redis_is_found(lab):
     assert "of 20 MiB" in found["memory"] and "maxmemory-policy noeviction" in found["eviction"]
 
     lab.redis.client.execute_command("ACL", "SETUSER", "mute", "on", ">x", "~*", "+@all", "resetchannels")
-    assert "&tunequeue:*" in troubles(doctor.examine(lab.url.replace("//", "//mute:x@"), None))["redis"]
+    assert "&tunequeue:*" in troubles(checks.examine(lab.url.replace("//", "//mute:x@"), None))["redis"]
     lab.redis.client.config_set("maxmemory-policy", "noeviction", "maxmemory", 1)
-    assert "is full. Raise its maxmemory" in troubles(doctor.examine(lab.url, None))["redis"]
+    assert "is full. Raise its maxmemory" in troubles(checks.examine(lab.url, None))["redis"]
     lab.redis.client.config_set("requirepass", "x")
-    assert "--password-file" in troubles(doctor.examine(lab.url, None))["redis"]
+    assert "--password-file" in troubles(checks.examine(lab.url, None))["redis"]
 
 
 def test_a_redis_on_a_network_without_a_password_is_a_problem(lab):
@@ -84,7 +84,7 @@ def test_a_redis_on_a_network_without_a_password_is_a_problem(lab):
 
 
 def test_a_folder_without_a_pool_is_sound_and_gets_none(lab):
-    assert troubles(doctor.examine(None, None)) == {}
+    assert troubles(checks.examine(None, None)) == {}
     assert not os.listdir(lab.project)
 
 

@@ -5,7 +5,7 @@ import pytest
 from lab import Redis, free_port
 
 import tunequeue
-from tunequeue.policy.options import check_options
+from tunequeue.client.options import check_options
 
 
 @pytest.mark.parametrize(

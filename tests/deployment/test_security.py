@@ -16,10 +16,10 @@ from gates import eventually
 from lab import TESTS, Redis, free_port, need
 
 import tunequeue
-from tunequeue.connection import connect
+from tunequeue.client.pool import connect
 from tunequeue.shipping import checkpoint_files
 from tunequeue.shipping.snapshot import Snapshot
-from tunequeue.store.link import ACL_RULES
+from tunequeue.store.client import ACL_RULES
 
 PASSWORD = "hunter2/#?@:%20+é"
 GUIDE = (TESTS.parent / "docs/security.md").read_text()

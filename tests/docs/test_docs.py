@@ -10,7 +10,7 @@ import typer
 
 import tunequeue
 from tunequeue.cli import app
-from tunequeue.policy.options import Options
+from tunequeue.client.options import Options
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,13 +6,13 @@ import importlib.util
 import optuna
 from optuna import pruners, samplers
 
-from tunequeue.store import optuna_private
+from tunequeue.optuna_ext import private
 
 
 def test_a_study_can_be_set_up_without_its_constructor():
     plain = optuna.create_study(direction="maximize")
     adopted = optuna.Study.__new__(optuna.Study)
-    optuna_private.adopt(adopted, plain.study_name, plain._storage, plain._study_id)
+    private.adopt(adopted, plain.study_name, plain._storage, plain._study_id)
     assert vars(adopted).keys() | {"sampler", "pruner"} == vars(plain).keys()
 
 
@@ -20,7 +20,7 @@ def test_the_cache_of_trials_can_be_dropped():
     study = optuna.create_study()
     assert study._get_trials(use_cache=True) == []
     study.add_trial(optuna.create_trial(value=1))
-    optuna_private.forget_cached_trials(study)
+    private.forget_cached_trials(study)
     assert len(study._get_trials(use_cache=True)) == 1
 
 
@@ -29,12 +29,12 @@ def test_a_trials_own_view_can_be_read_and_cut():
     trial.suggest_int("n", 0, 1)
     for step in range(3):
         trial.report(0, step)
-    optuna_private.hide_reports_after(trial, 1)
-    assert optuna_private.last_report(trial) == (1, 0)
+    private.hide_reports_after(trial, 1)
+    assert private.last_report(trial) == (1, 0)
 
 
 def test_which_suggestions_and_samplers_need_a_turn():
-    class Noting(optuna_private.HookedTrial):
+    class Noting(private.HookedTrial):
         def _around_suggestion(self, draws):
             drawn.append(draws)
             return contextlib.nullcontext()
@@ -49,28 +49,28 @@ def test_which_suggestions_and_samplers_need_a_turn():
     assert drawn == [False, True, False, False, True]
     grid = samplers.GridSampler({})
     kinds = samplers.GPSampler(), samplers.GPSampler(independent_sampler=grid), grid
-    assert list(map(optuna_private.only_draws, kinds)) == [True, False, False]
-    found = [importlib.util.find_spec(name) for name in optuna_private.late_imports(kinds[0])]
+    assert list(map(private.only_draws, kinds)) == [True, False, False]
+    found = [importlib.util.find_spec(name) for name in private.late_imports(kinds[0])]
     assert found and all(found)
 
 
 def test_which_pruners_keep_state():
     hyperband = pruners.HyperbandPruner(max_resource=9)
     patient = pruners.PatientPruner(hyperband, 1)
-    assert optuna_private.pruner_may_change(patient)
+    assert private.pruner_may_change(patient)
     optuna.create_study(pruner=hyperband).ask().should_prune()
-    assert not optuna_private.pruner_may_change(patient)
+    assert not private.pruner_may_change(patient)
 
 
 def test_what_is_left_of_a_grid_and_of_a_brute_force_search():
     grid = samplers.GridSampler({"n": [0, 1, 2]})
-    assert optuna_private.unwrap_sampler(samplers.PartialFixedSampler({}, grid)) is grid
+    assert private.unwrap_sampler(samplers.PartialFixedSampler({}, grid)) is grid
     study = optuna.create_study(sampler=grid)
     study.optimize(lambda trial: trial.suggest_int("n", 0, 2), n_trials=1)
-    assert (optuna_private.grid_size(grid), optuna_private.grid_cell(grid, study.trials[0])) == (3, 0)
-    assert optuna_private.unexplored_branches(study.trials) == 2
+    assert (private.grid_size(grid), private.grid_cell(grid, study.trials[0])) == (3, 0)
+    assert private.unexplored_branches(study.trials) == 2
     study.ask()
-    assert optuna_private.unexplored_branches(study.trials) == 1
+    assert private.unexplored_branches(study.trials) == 1
 
 
 def test_how_long_pruners_wait_before_they_prune():
@@ -80,4 +80,4 @@ def test_how_long_pruners_wait_before_they_prune():
         pruners.SuccessiveHalvingPruner(),
     ]
     ready = [pruners.HyperbandPruner(max_resource=9), pruners.SuccessiveHalvingPruner(1), pruners.NopPruner()]
-    assert list(map(optuna_private.completions_awaited, waiting + ready)) == [5, 1, 1, 0, 0, 0]
+    assert list(map(private.completions_awaited, waiting + ready)) == [5, 1, 1, 0, 0, 0]

@@ -11,7 +11,7 @@ from lab import states
 from optuna import pruners, samplers
 
 import tunequeue
-from tunequeue.trial import exhaustion
+from tunequeue.optuna_ext import exhaustion
 
 GRID = {"a": [0, 1, 2, 3], "b": ["x", "y", "z"]}
 

@@ -14,7 +14,7 @@ from optuna.testing.pytest_storages import StorageTestCase
 from optuna.trial import TrialState
 
 import tunequeue
-from tunequeue.store.link import Link
+from tunequeue.store.client import Link
 
 ODD_NAMES = ["two words", "a/b\\c", "a:1:journal", "{x}", "*?[a]", "日本語 ✓", '\'; drop "x"\n', "refused", ""]
 

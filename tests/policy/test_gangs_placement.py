@@ -7,11 +7,11 @@ import pytest
 from test_placement import run, worker
 
 from tunequeue import OptionError
+from tunequeue.client.options import check_options
+from tunequeue.model import Attempt, Pool
 from tunequeue.policy import gangs
-from tunequeue.policy.options import check_options
 from tunequeue.policy.outcomes import Ending
 from tunequeue.policy.placement import plan
-from tunequeue.policy.records import Attempt, Pool
 
 
 def hosts(*sizes, **fields):

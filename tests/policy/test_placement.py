@@ -9,10 +9,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from tunequeue.model import Attempt, Card, Location, Need, Pool, Process, Run, Usage, Worker
 from tunequeue.policy import packing
 from tunequeue.policy.demand import gpus_wanted
 from tunequeue.policy.placement import plan
-from tunequeue.policy.records import Attempt, Card, Location, Need, Pool, Process, Run, Usage, Worker
 
 GIB = 1024
 PROCESS = Process("machine", 1, "", 0)

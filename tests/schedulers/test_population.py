@@ -16,9 +16,9 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 import tunequeue
 from tunequeue import PBT
-from tunequeue.policy.population import Member, choose_parents, regroup
-from tunequeue.search.lineage import schedule
-from tunequeue.search.mutation import mutate
+from tunequeue.optuna_ext.lineage import schedule
+from tunequeue.schedulers.pbt.decisions import Member, choose_parents, regroup
+from tunequeue.schedulers.pbt.mutation import mutate
 
 
 def climber(board, steps=None, hook=lambda trial, step: None):

@@ -12,7 +12,7 @@ from gates import eventually, stepper, steps_begun, streams_a_file
 from lab import free_port, hiding, need, outcomes
 
 import tunequeue
-from tunequeue.policy.records import Checkpoint, Location
+from tunequeue.model import Checkpoint, Location
 from tunequeue.policy.retention import surplus
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunequeue.policy.records import Attempt
+from tunequeue.model import Attempt
 from tunequeue.store import logs
-from tunequeue.store.link import Link
+from tunequeue.store.client import Link
 
 ATTEMPT = Attempt(id="a", run="r", worker="w", number=0)
 

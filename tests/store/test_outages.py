@@ -11,7 +11,7 @@ from gates import eventually, is_running, stepper, steps_begun
 from lab import Redis, can, states
 
 import tunequeue
-from tunequeue.store.journal import Journal
+from tunequeue.optuna_ext.journal import Journal
 
 SCRIPT = "tunequeue.create_study(study_name='s').optimize(gates.stepper(board), n_trials=2, n_jobs=1)"
 

@@ -20,18 +20,19 @@ from hypothesis.stateful import (
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from tunequeue import processes
+from tunequeue.client.study import Study
 from tunequeue.errors import Vacate
+from tunequeue.model import Attempt, Checkpoint, Location, Run, Worker
+from tunequeue.optuna_ext import entries
+from tunequeue.optuna_ext.entries import Op
+from tunequeue.optuna_ext.journal import Fence, Journal
+from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
+from tunequeue.optuna_ext.storage import JournalsStorage
 from tunequeue.policy.outcomes import Circumstances, Ending, Kind, judge
 from tunequeue.policy.placement import plan
-from tunequeue.policy.records import Attempt, Checkpoint, Location, Run, Worker
-from tunequeue.store import artifacts, checkpoints, entries, ledger, upkeep
-from tunequeue.store.entries import Op
-from tunequeue.store.journal import Fence, Journal
-from tunequeue.store.link import Link, Refused
-from tunequeue.store.replica import TRIALS_PER_STUDY
-from tunequeue.store.storage import JournalsStorage
-from tunequeue.study import Study
+from tunequeue.store import artifacts, checkpoints, ops, reconcile
+from tunequeue.store.client import Link, Refused
+from tunequeue.util import processes
 
 WORKERS, SLOTS = ("a", "b"), 2
 FINAL = ("COMPLETE", "PRUNED", "FAIL")
@@ -209,7 +210,7 @@ class Transitions(RuleBasedStateMachine):
             max_failures=1000,
             **{option: amount + (self.counted() - 1 if option == "total_trials" else 0)},
         )
-        ledger.submit(self.link, record, b"package")
+        ops.submit(self.link, record, b"package")
         self.runs.append(ModelRun(record))
         self.settle()
 
@@ -217,7 +218,7 @@ class Transitions(RuleBasedStateMachine):
     @rule(pick=picks, action=st.sampled_from(["pause", "resume", "close", "stop", "interrupt"]))
     def steer(self, pick, action):
         run = one_of(self.live_runs(), pick)
-        ledger.steer(self.link, run.record.id, action, why="asked", grace=0)
+        ops.steer(self.link, run.record.id, action, why="asked", grace=0)
         run.paused = run.paused if action == "close" else action == "pause"
         if action == "close":
             run.closed = run.closed or "asked"
@@ -233,7 +234,7 @@ class Transitions(RuleBasedStateMachine):
     @rule()
     def plan_a_round(self):
         self.valid_round = f"round-{next(self.serial)}"
-        pool = ledger.lead(self.link, "dispatcher", self.valid_round)
+        pool = ops.lead(self.link, "dispatcher", self.valid_round)
         # Neither the clock nor the order of a hash may steer an example, or it could not be replayed.
         for records in (pool.runs, pool.workers, pool.attempts):
             records.sort(key=lambda record: record.id)
@@ -256,7 +257,7 @@ class Transitions(RuleBasedStateMachine):
             Attempt(id=f"attempt{next(self.serial):04}", run=start.run, worker=start.worker, number=start.number)
             for start in starts
         ]
-        made = ledger.dispatch(self.link, round_id, [(record, 0) for record in records], {})
+        made = ops.dispatch(self.link, round_id, [(record, 0) for record in records], {})
         if round_id != self.valid_round:
             assert not made
             return
@@ -276,7 +277,7 @@ class Transitions(RuleBasedStateMachine):
             own = processes.this_process()
             worker = Worker(id=name, name=name, host=name, process=own, python="3", cores=SLOTS, cpu_slots=SLOTS)
             worker.lost_after = 3600
-            ledger.beat(self.link, worker)
+            ops.beat(self.link, worker)
             self.present.add(name)
         self.plan_a_round()
         self.commit_a_round(age=1)
@@ -297,9 +298,9 @@ class Transitions(RuleBasedStateMachine):
         run, claim_id = attempt.run, str(next(self.serial))
         if not attempt.may_write or (not attempt.trial and (run.closed or run.paused or self.has_enough(run))):
             with pytest.raises(Vacate):
-                ledger.claim(self.link, attempt.record, claim_id, "host")
+                ops.claim(self.link, attempt.record, claim_id, "host")
             return
-        claim = ledger.claim(self.link, attempt.record, claim_id, "host")
+        claim = ops.claim(self.link, attempt.record, claim_id, "host")
         waiting = [trial for trial in self.trials if trial.state == "WAITING"]
         trial = attempt.trial = attempt.trial or (waiting[0] if waiting else self.new_trial("RUNNING"))
         trial.state, trial.run, trial.tries = "RUNNING", run, trial.tries + 1
@@ -354,8 +355,8 @@ class Transitions(RuleBasedStateMachine):
         value = next(self.serial) / 7 if kind == "complete" else None
         ending = Ending(kind, values=[json.dumps(value)] if value else [])
         ending.mark = attempt.journal.mark if attempt.journal else None
-        verdict = judge(ending, attempt.record, Circumstances(history=ledger.history(self.link, attempt.record.id)))
-        ledger.finish(self.link, attempt.record, ending, verdict)
+        verdict = judge(ending, attempt.record, Circumstances(history=ops.history(self.link, attempt.record.id)))
+        ops.finish(self.link, attempt.record, ending, verdict)
         if not (attempt.over or attempt.orphaned):
             self.end(attempt, kind, value)
 
@@ -371,8 +372,8 @@ class Transitions(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from(WORKERS), how=st.sampled_from(["lost", "left"]), tidy=st.booleans())
     def remove_worker(self, name, how, tidy):
-        assert not ledger.remove_worker(self.link, name, "lost", if_lapsed=True)
-        assert ledger.remove_worker(self.plain, name, how) == (name in self.present)
+        assert not ops.remove_worker(self.link, name, "lost", if_lapsed=True)
+        assert ops.remove_worker(self.plain, name, how) == (name in self.present)
         self.present.discard(name)
         for attempt in self.live_attempts():
             if attempt.record.worker == name:
@@ -383,9 +384,9 @@ class Transitions(RuleBasedStateMachine):
     @precondition(lambda self: any(attempt.orphaned for attempt in self.live_attempts()))
     @rule()
     def tidy(self):
-        pool = ledger.snapshot(self.link)
+        pool = ops.snapshot(self.link)
         pool.attempts.sort(key=lambda attempt: attempt.id)
-        upkeep.tidy_pool(self.link, pool)
+        reconcile.tidy_pool(self.link, pool)
         for attempt in self.live_attempts():
             if attempt.orphaned:
                 self.end(attempt, "lost" if attempt.orphaned == "lost" and attempt.journal else "interrupted")
@@ -410,7 +411,7 @@ class Transitions(RuleBasedStateMachine):
     @rule(pick=picks)
     def stop_trial(self, pick):
         trial = one_of(self.unfinished(), pick)
-        ledger.stop_trial(self.plain, self.id, trial.number)  # a repeat is told that it has finished already
+        ops.stop_trial(self.plain, self.id, trial.number)  # a repeat is told that it has finished already
         self.stop(trial)
         self.settle()
 
@@ -427,7 +428,7 @@ class Transitions(RuleBasedStateMachine):
 
     @invariant()
     def all_holds(self):
-        pool = ledger.snapshot(self.plain)
+        pool = ops.snapshot(self.plain)
         self.the_journal_replays_to_the_model()
         self.unfinished_trials_keep_their_last_checkpoint()
         self.the_books_agree(pool)
@@ -505,7 +506,7 @@ class Transitions(RuleBasedStateMachine):
         assert all(trial.state.is_finished() for trial in trials)
         assert len(trials) - len(self.replaced) == self.runs[-1].record.total_trials
         for run in self.runs:
-            watched = ledger.watch(self.plain, run.record)
+            watched = ops.watch(self.plain, run.record)
             assert watched.run.ended
             assert sorted(watched.finished) == sorted(run.finished)
             if run.record.n_trials and not run.closed:

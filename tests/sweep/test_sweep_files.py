@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from tunequeue import OptionError
-from tunequeue.policy.options import Options
+from tunequeue.client.options import Options
 from tunequeue.sweep import definition, files, launch, schema, spelling
 from tunequeue.sweep.metric import Metric, Output
 

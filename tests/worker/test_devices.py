@@ -5,11 +5,11 @@ import os
 import psutil
 import pytest
 
+from tunequeue.client.options import check_options
 from tunequeue.errors import OptionError
+from tunequeue.model import Card
 from tunequeue.policy.devices import Company, Reading, bare_contexts, chosen_devices, company, held_mib, visible_devices
-from tunequeue.policy.options import check_options
 from tunequeue.policy.outcomes import classify_error
-from tunequeue.policy.records import Card
 from tunequeue.worker import host
 
 CARDS = [

@@ -11,7 +11,7 @@ import typer
 
 from tunequeue.cli import dashboard, doctor, logs, pool, results, steer, sweep, watch
 from tunequeue.errors import OptionError, TunequeueError
-from tunequeue.text import plain, without_password
+from tunequeue.util.text import plain, without_password
 from tunequeue.version import __version__
 
 app = typer.Typer(

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tunequeue.errors import TunequeueError
-from tunequeue.text import short
+from tunequeue.util.text import short
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from tunequeue.connection import Connection
-    from tunequeue.store.link import Link
-    from tunequeue.study import Study
+    from tunequeue.client.pool import Connection
+    from tunequeue.client.study import Study
+    from tunequeue.store.client import Link
 
 _NARROWEST_COLUMN = 16  # a longer value may be folded
 
@@ -46,7 +46,7 @@ TrialNumber = Annotated[int | None, typer.Argument(metavar="[TRIAL]", min=0, sho
 
 def reach(url: str | None, password_file: Path | None, create: bool = False) -> "Connection":
     """A connection that reports an outage at once, where a script would wait for it to pass."""
-    from tunequeue.connection import connect
+    from tunequeue.client.pool import connect
 
     connection = connect(url, password_file, create)
     return connection._replace(link=connection.link.hurried())
@@ -61,8 +61,8 @@ def completions(context: typer.Context, names: Callable[["Link"], Iterable[str]]
 
 
 def open_study(name: str, url: str | None, password_file: Path | None) -> "Study":
-    from tunequeue.storage import Storage
-    from tunequeue.study import load_study
+    from tunequeue.client.storage import Storage
+    from tunequeue.client.study import load_study
 
     return load_study(study_name=name, storage=Storage._over(reach(url, password_file)))
 

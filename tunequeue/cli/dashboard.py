@@ -15,16 +15,16 @@ from tunequeue.cli.common import PasswordFile, Url, reach
 from tunequeue.errors import OptionError, TunequeueError
 
 if TYPE_CHECKING:
-    from tunequeue.store.link import Link
+    from tunequeue.store.client import Link
 
 
 def _guarding_renames(site: WSGIApplication, link: "Link") -> WSGIApplication:
     """The dashboard renames by copying and deleting, which for a running study would leave both."""
-    from tunequeue.store import upkeep
+    from tunequeue.store import reconcile
 
     def guarded(request: WSGIEnvironment, respond: StartResponse) -> Any:
         renamed = re.fullmatch(r"/api/studies/(\d+)/rename", request.get("PATH_INFO", ""))
-        if renamed and any(run.study == int(renamed[1]) for run in upkeep.tidy_pool(link).runs):
+        if renamed and any(run.study == int(renamed[1]) for run in reconcile.tidy_pool(link).runs):
             respond("400 Bad Request", [("Content-Type", "application/json")])
             return [json.dumps({"reason": "This study is running. Rename it when its run has ended."}).encode()]
         return site(request, respond)
@@ -48,7 +48,7 @@ def dashboard(
         import optuna_dashboard
     except ModuleNotFoundError:
         raise TunequeueError("The dashboard is an extra. Install it with `pip install optuna-dashboard`.") from None
-    from tunequeue.storage import Storage
+    from tunequeue.client.storage import Storage
 
     class Server(socketserver.ThreadingMixIn, simple_server.WSGIServer):
         daemon_threads = True

@@ -3,7 +3,7 @@
 import typer
 
 from tunequeue.cli.common import Json, PasswordFile, Url, console, print_json
-from tunequeue.text import count, plain
+from tunequeue.util.text import count, plain
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
@@ -18,7 +18,7 @@ def doctor(url: Url = None, password_file: PasswordFile = None, as_json: Json = 
     from rich.table import Column, Table
     from rich.text import Text
 
-    from tunequeue.doctor import examine
+    from tunequeue.cli.checks import examine
 
     logging.getLogger("tunequeue").setLevel(logging.ERROR)  # the findings say it all
     findings = list(examine(url, password_file))

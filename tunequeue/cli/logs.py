@@ -10,12 +10,12 @@ import typer
 
 from tunequeue.cli.common import Json, PasswordFile, StudyName, TrialNumber, Url, open_study, print_json
 from tunequeue.errors import OptionError
-from tunequeue.text import plain
+from tunequeue.util.text import plain
 
 if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
 
-    from tunequeue.study import Study
+    from tunequeue.client.study import Study
 
 _FOLLOW_SECONDS = 0.3
 _COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

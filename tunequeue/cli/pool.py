@@ -15,7 +15,7 @@ import typer
 
 from tunequeue.cli.common import PasswordFile, Url, has_pool, reach
 from tunequeue.errors import OptionError, PoolError
-from tunequeue.text import count, plain
+from tunequeue.util.text import count, plain
 
 _DOWN_SECONDS = 120
 
@@ -93,7 +93,7 @@ def worker(
     """Add this host's GPUs and cores to a pool."""
     import asyncio
 
-    from tunequeue.worker import launch
+    from tunequeue.forkserver import launch
     from tunequeue.worker.config import Config
     from tunequeue.worker.daemon import Daemon
 
@@ -146,20 +146,20 @@ def up(
 ) -> None:
     """Keep this folder's Redis and a worker running in the background."""
     from tunequeue.local.workers import LocalWorker
-    from tunequeue.store import upkeep
+    from tunequeue.store import reconcile
 
     _refuse_url(url, "up")
     address = _address(listen) if listen else None
     link, local = reach(None, None, create=True)
     assert local
-    if any(not w.owner and w.host == socket.gethostname() for w in upkeep.tidy_pool(link).workers):
+    if any(not w.owner and w.host == socket.gethostname() for w in reconcile.tidy_pool(link).workers):
         if address:
             local.listen(*address)
         print("This folder's pool is up already.")
     else:
         started = LocalWorker(local, *(["--listen", listen] if listen else []))
         started.wait_until_joined()
-        own = next(w for w in upkeep.tidy_pool(link).workers if w.process.pid == started.process.pid)
+        own = next(w for w in reconcile.tidy_pool(link).workers if w.process.pid == started.process.pid)
         print(f"The pool is up, with {count(len(own.cards), 'GPU')} and {count(own.cpu_slots, 'CPU slot')}.")
         if own.problem:
             print(f"No GPU can be used: {own.problem}.")
@@ -174,8 +174,8 @@ def up(
 
 def down(url: Url = None, password_file: PasswordFile = None) -> None:
     """Stop this folder's background workers, and its Redis. Studies are kept."""
-    from tunequeue import processes
-    from tunequeue.store import ledger, upkeep
+    from tunequeue.store import ops, reconcile
+    from tunequeue.util import processes
 
     _refuse_url(url, "down")
     if not has_pool(None):
@@ -183,12 +183,12 @@ def down(url: Url = None, password_file: PasswordFile = None) -> None:
         return
     link, local = reach(None, None)
     assert local
-    pool = upkeep.tidy_pool(link)
+    pool = reconcile.tidy_pool(link)
     attended = {run.owner for run in pool.runs if run.attached and run.owner}
     here = [w for w in pool.workers if w.process.machine == processes.machine() and w.owner not in attended]
     for run in pool.runs:
         if run.owner and run.owner not in attended:  # no other worker would serve it
-            ledger.steer(link, run.id, "interrupt", grace=_DOWN_SECONDS)
+            ops.steer(link, run.id, "interrupt", grace=_DOWN_SECONDS)
     for one in here:
         processes.send_signal(one.process.pid, signal.SIGTERM)
     if any(attempt.worker == one.id for attempt in pool.attempts for one in here):
@@ -201,7 +201,7 @@ def down(url: Url = None, password_file: PasswordFile = None) -> None:
             )
         time.sleep(0.05)
     local.stop_listening()
-    if any(run.attached for run in upkeep.tidy_pool(link).runs):
+    if any(run.attached for run in reconcile.tidy_pool(link).runs):
         print("A script is still running in this folder. Redis stops when it ends.")
     else:
         print("The pool is down. Its studies are kept.")

@@ -24,12 +24,12 @@ from tunequeue.cli.common import (
     reach,
 )
 from tunequeue.errors import OptionError, TunequeueError
-from tunequeue.text import count, duration, plain, short
+from tunequeue.util.text import count, duration, plain, short
 
 if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
 
-    from tunequeue.study import Study
+    from tunequeue.client.study import Study
 
 
 def _describe(trial: "FrozenTrial") -> dict[str, Any]:
@@ -52,14 +52,14 @@ def _best_trials(study: "Study") -> list["FrozenTrial"]:
 
 def studies(url: Url = None, password_file: PasswordFile = None, as_json: Json = False) -> None:
     """List the studies."""
-    from tunequeue.storage import Storage
-    from tunequeue.store import catalog, upkeep
-    from tunequeue.study import Study
+    from tunequeue.client.storage import Storage
+    from tunequeue.client.study import Study
+    from tunequeue.store import catalog, reconcile
 
     found: list[dict[str, Any]] = []
     if has_pool(url):
         connection = reach(url, password_file)
-        running = {run.study for run in upkeep.tidy_pool(connection.link).runs}
+        running = {run.study for run in reconcile.tidy_pool(connection.link).runs}
         for entry in catalog.all_studies(connection.link):
             best = _best_trials(Study(entry.name, Storage._over(connection))) if len(entry.signs) == 1 else []
             found.append(
@@ -183,7 +183,7 @@ def best(
 
 def _schedule(study: "Study", trial: "FrozenTrial") -> list[dict[str, Any]]:
     """Nothing, unless the trial goes on from another's checkpoint."""
-    from tunequeue.search import lineage
+    from tunequeue.optuna_ext import lineage
 
     line = (
         lineage.schedule(study.get_trials(deepcopy=False), trial.number) if lineage.PARENT in trial.user_attrs else []
@@ -218,10 +218,10 @@ def delete(
     password_file: PasswordFile = None,
 ) -> None:
     """Delete a study, with its logs and checkpoints."""
-    from tunequeue.store import upkeep
+    from tunequeue.store import reconcile
 
     opened = open_study(study, url, password_file)
-    if any(run.study == opened._id for run in upkeep.tidy_pool(opened._link).runs):  # before the question is put
+    if any(run.study == opened._id for run in reconcile.tidy_pool(opened._link).runs):  # before the question is put
         raise TunequeueError(f"The study {study!r} is running. End it first, with `tunequeue stop`.")
     size = count(len(opened.get_trials(deepcopy=False)), "trial")
     if not yes:

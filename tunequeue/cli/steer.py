@@ -7,28 +7,28 @@ import typer
 
 from tunequeue.cli.common import PasswordFile, StudyName, TrialNumber, Url, completions, open_study, reach
 from tunequeue.errors import TunequeueError
-from tunequeue.text import count
+from tunequeue.util.text import count
 
 
 def _targets(context: typer.Context) -> list[str]:
-    from tunequeue.store import ledger
+    from tunequeue.store import ops
 
-    return completions(context, lambda link: (worker.name for worker in ledger.snapshot(link).workers))
+    return completions(context, lambda link: (worker.name for worker in ops.snapshot(link).workers))
 
 
 Target = Annotated[str, typer.Argument(metavar="WORKER[:GPU]", show_default=False, autocompletion=_targets)]
 
 
 def _steer(study: str, action: Literal["pause", "resume", "stop"], url: str | None, password_file: Path | None) -> None:
-    from tunequeue.store import catalog, ledger, upkeep
+    from tunequeue.store import catalog, ops, reconcile
 
     link = reach(url, password_file).link
     study_id = catalog.by_name(link, study).id
-    runs = [run for run in upkeep.tidy_pool(link).runs if run.study == study_id]
+    runs = [run for run in reconcile.tidy_pool(link).runs if run.study == study_id]
     if not runs:
         raise TunequeueError(f"{study!r} is not running, so there is nothing to {action}. Its script starts it.")
     for run in runs:
-        ledger.steer(link, run.id, action)
+        ops.steer(link, run.id, action)
 
 
 def pause(study: StudyName, url: Url = None, password_file: PasswordFile = None) -> None:
@@ -45,14 +45,14 @@ def resume(study: StudyName, url: Url = None, password_file: PasswordFile = None
 
 def stop(study: StudyName, trial: TrialNumber = None, url: Url = None, password_file: PasswordFile = None) -> None:
     """End a study's run now, or one trial. Stopped trials become PRUNED."""
-    from tunequeue.store import catalog, ledger
+    from tunequeue.store import catalog, ops
 
     if trial is None:
         _steer(study, "stop", url, password_file)
         print(f"Stopped {study!r}.")
     else:
         link = reach(url, password_file).link
-        ledger.stop_trial(link, catalog.by_name(link, study).id, trial)
+        ops.stop_trial(link, catalog.by_name(link, study).id, trial)
         print(f"Stopped trial {trial} of {study!r}.")
 
 
@@ -66,7 +66,7 @@ def retry(study: StudyName, trial: TrialNumber = None, url: Url = None, password
 
 def drain(target: Target, url: Url = None, password_file: PasswordFile = None) -> None:
     """Take a worker, or one of its GPUs, out of use."""
-    from tunequeue.steering import set_drained
+    from tunequeue.client.drain import set_drained
 
     set_drained(reach(url, password_file).link, target, True)
     print(f"Drained {target!r}. Its trials leave at their next save, or finish.")
@@ -74,7 +74,7 @@ def drain(target: Target, url: Url = None, password_file: PasswordFile = None) -
 
 def undrain(target: Target, url: Url = None, password_file: PasswordFile = None) -> None:
     """Bring a drained worker or GPU back."""
-    from tunequeue.steering import set_drained
+    from tunequeue.client.drain import set_drained
 
     set_drained(reach(url, password_file).link, target, False)
     print(f"{target!r} is back in use.")

@@ -9,10 +9,10 @@ import typer
 
 from tunequeue.cli.common import PasswordFile, Url
 from tunequeue.errors import TrialError, TunequeueError
-from tunequeue.text import assignments, plain, short
+from tunequeue.util.text import assignments, plain, short
 
 if TYPE_CHECKING:
-    from tunequeue.study import Study
+    from tunequeue.client.study import Study
 
 _SAMPLES = 3
 
@@ -27,8 +27,8 @@ def run(
     password_file: PasswordFile = None,
 ) -> None:
     """Tune a training script that knows nothing of Optuna."""
-    from tunequeue.connection import connect
-    from tunequeue.storage import Storage
+    from tunequeue.client.pool import connect
+    from tunequeue.client.storage import Storage
     from tunequeue.sweep import definition, launch
 
     sweep = definition.load(file)

@@ -7,23 +7,23 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tunequeue.cli.common import Json, PasswordFile, Url, console, has_pool, print_json, reach, table
-from tunequeue.text import assignments, count, plain, trials_on
+from tunequeue.util.text import assignments, count, plain, trials_on
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tunequeue.store.link import Link
+    from tunequeue.store.client import Link
 
 _REFRESH_SECONDS = 1
 
 
 def _look(link: "Link") -> dict[str, Any]:
-    from tunequeue.status import Status
-    from tunequeue.store import upkeep
-    from tunequeue.store.link import Unavailable
+    from tunequeue.client.status import Status
+    from tunequeue.store import reconcile
+    from tunequeue.store.client import Unavailable
 
     with contextlib.suppress(Unavailable):  # a Redis that takes no writes can still be looked at
-        upkeep.tidy_pool(link)
+        reconcile.tidy_pool(link)
     return Status(link).as_dict()
 
 
@@ -86,7 +86,7 @@ def top(url: Url = None, password_file: PasswordFile = None, as_json: Json = Fal
     from rich.live import Live
     from rich.text import Text
 
-    from tunequeue.store.link import Unavailable
+    from tunequeue.store.client import Unavailable
 
     if as_json or not sys.stdout.isatty():
         status(url, password_file, as_json)

@@ -22,7 +22,7 @@ from tunequeue.errors import OptionError, PoolError
 from tunequeue.local import keeper
 from tunequeue.local.server import find_server
 from tunequeue.store import artifacts
-from tunequeue.store.link import Link, open_client
+from tunequeue.store.client import Link, open_client
 
 _START_SECONDS = 120  # a large study takes a while to load
 _LONGEST_LOG = 5 * 2**20

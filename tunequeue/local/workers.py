@@ -10,8 +10,8 @@ import threading
 
 from tunequeue.errors import PoolError
 from tunequeue.local.pool import LocalPool, open_log
-from tunequeue.store import ledger
-from tunequeue.store.link import Unavailable
+from tunequeue.store import ops
+from tunequeue.store.client import Unavailable
 
 _START_SECONDS, _EXIT_SECONDS = 120, 15
 _starting = threading.Lock()  # a script's threads may each start a run
@@ -85,7 +85,7 @@ class OwnWorker:
         with contextlib.suppress(Unavailable, subprocess.TimeoutExpired):
             if self._pid == os.getpid() and self._worker.process.poll() is None:
                 link = self._pool.link.hurried()
-                if not any(run.owner == self.owner for run in ledger.snapshot(link).runs):
+                if not any(run.owner == self.owner for run in ops.snapshot(link).runs):
                     link.guard(lambda: link.wake("workers"))
                     self._worker.process.wait(_EXIT_SECONDS)
 

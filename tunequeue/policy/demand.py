@@ -5,10 +5,10 @@ import sys
 from collections import Counter
 from typing import NamedTuple
 
-from tunequeue.policy.population import may_train
-from tunequeue.policy.records import Pool, Run, Worker
-from tunequeue.policy.seats import Seat, has_labels
-from tunequeue.text import count
+from tunequeue.model import Pool, Run, Worker
+from tunequeue.policy.fit import Seat, has_labels
+from tunequeue.schedulers.pbt.decisions import may_train
+from tunequeue.util.text import count
 
 CLOSED = {
     "timeout": "its time is up",

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tunequeue.errors import OptionError
-from tunequeue.policy.records import Card
-from tunequeue.text import gib
+from tunequeue.model import Card
+from tunequeue.util.text import gib
 
 _DESKTOP_MIB = 1024  # a program that draws and computes, and holds less than this, is part of the desktop
 _DRIFT_MIB = 100  # less than any CUDA context: the desktop's memory comes and goes

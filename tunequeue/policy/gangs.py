@@ -5,10 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from tunequeue.policy import seats
+from tunequeue.model import Attempt, Rank, Record
+from tunequeue.policy import fit
+from tunequeue.policy.fit import Ask, Seat
 from tunequeue.policy.outcomes import Ending
-from tunequeue.policy.records import Attempt, Rank, Record
-from tunequeue.policy.seats import Ask, Seat
 
 LOOPBACK = "127.0.0.1"
 
@@ -27,7 +27,7 @@ def arrangements(candidates: Iterable[Seat], ask: Ask, room: Callable[[Seat], in
     """
     hosts: dict[str, list[Seat]] = defaultdict(list)
     for seat in candidates:
-        slots = 1 if seat.card else room(seat) if room else seats.cpu_slots(seat.worker, ask.run)
+        slots = 1 if seat.card else room(seat) if room else fit.cpu_slots(seat.worker, ask.run)
         hosts[seat.worker.id] += [seat] * min(max(slots, 1), ask.processes)
     each = max(ask.cards, 1)
     wanted = each * ask.processes

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from tunequeue.policy.records import Attempt, History, Need, Record
+from tunequeue.model import Attempt, History, Need, Record
 
 MOST_LOSSES = 3
 _MOST_CRASHES = 2

@@ -1,6 +1,6 @@
 """What `gpus="auto"` makes of the memory and load that have been measured."""
 
-from tunequeue.policy.records import Run, Usage
+from tunequeue.model import Run, Usage
 
 HEADROOM = 1.2
 SATURATED_PERCENT = 90

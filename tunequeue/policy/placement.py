@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tunequeue.policy import seats, waits
+from tunequeue.model import Gpus, Need, Pool, Run, Usage
+from tunequeue.policy import fit, reasons
 from tunequeue.policy.demand import demand, left_of_total, promised, serves
+from tunequeue.policy.fit import Ask, Kind, Obstacle, Seat, Tenant
 from tunequeue.policy.gangs import arrangements
 from tunequeue.policy.packing import Evidence
-from tunequeue.policy.records import Gpus, Need, Pool, Run, Usage
-from tunequeue.policy.seats import Ask, Kind, Obstacle, Seat, Tenant
-from tunequeue.policy.waits import Wait
-from tunequeue.text import assignments
+from tunequeue.policy.reasons import Wait
+from tunequeue.util.text import assignments
 
 _MOST_STARTS = 32  # each looks at every seat, and a round must end well within the dispatcher's lease
 
@@ -78,7 +78,7 @@ def plan(pool: Pool, explain: bool = True) -> Plan:
 
 
 def _free_slots(seat: Seat, ask: Ask) -> int:
-    return seats.cpu_slots(seat.worker, ask.run) - len(seat.tenants)
+    return fit.cpu_slots(seat.worker, ask.run) - len(seat.tenants)
 
 
 class _Planner:
@@ -106,7 +106,7 @@ class _Planner:
         gpus = run.gpus
         if gpus is None and not run.gpu_memory_mib:
             sound = (s for s in self._seats if s.card and not s.card.fault and serves(s.worker, run))
-            gpus = float(run.processes) if any(seats.has_labels(seat, run.where) for seat in sound) else 0.0
+            gpus = float(run.processes) if any(fit.has_labels(seat, run.where) for seat in sound) else 0.0
         wanted = demand(run, self._pool, self._under_way[run.study])
         self._plan.waits[run.id] = Wait(wanted.reason, wanted.notable)
         resumed = sorted(wanted.resumed, key=lambda number: not run.waiting[number].alone)
@@ -173,11 +173,11 @@ class _Planner:
     def _obstacles(self, ask: Ask) -> dict[Seat, Obstacle | None]:
         """The seats of the right kind and labels, each with what stands in the way."""
         found = {
-            seat: seats.standing_obstacle(seat, ask)
+            seat: fit.standing_obstacle(seat, ask)
             for seat in self._seats
             if (seat.card is None) == (ask.cards == 0)
             and serves(seat.worker, ask.run)
-            and seats.has_labels(seat, ask.run.where)
+            and fit.has_labels(seat, ask.run.where)
         }
         # What a trial has learnt narrows its choice only while the pool can meet it.
         wishes: list[Callable[[Seat], bool]] = []
@@ -200,7 +200,7 @@ class _Planner:
     def _fullness(self, seat: Seat, tenants: list[Tenant], ask: Ask) -> Obstacle | None:
         packing = ask.gpus == "auto" and tenants
         others = [t for s in self._hosts[seat.worker.id] if s is not seat for t in s.tenants] if packing else []
-        return seats.fullness(seat, tenants, ask, others + tenants)
+        return fit.fullness(seat, tenants, ask, others + tenants)
 
     def _blocked(self, seat: Seat, line: _Line, ask: Ask) -> Obstacle | None:
         if full := self._fullness(seat, seat.tenants, ask):
@@ -238,7 +238,7 @@ class _Planner:
         chosen = sorted(chosen, key=lambda seat: ask.run.id in seat.worker.blind_to)  # rank 0 saves and loads
         for rank in range(ask.processes):
             own = chosen[rank * each : (rank + 1) * each]
-            cards, threads = [seat.card.uuid for seat in own if seat.card], seats.threads(own[0], ask)
+            cards, threads = [seat.card.uuid for seat in own if seat.card], fit.threads(own[0], ask)
             self._plan.starts.append(
                 Start(line.run.id, own[0].worker.id, cards, share, threads, ask.gpus, ask.number, ask.need, rank)
             )
@@ -267,7 +267,7 @@ class _Planner:
 
         def room(seat: Seat) -> int:
             staying = self._after_vacating.get(seat, seat.tenants)
-            return seats.cpu_slots(seat.worker, ask.run) - sum(t.run.priority >= ask.run.priority for t in staying)
+            return fit.cpu_slots(seat.worker, ask.run) - sum(t.run.priority >= ask.run.priority for t in staying)
 
         def needs_room(seat: Seat, way: list[Seat]) -> bool:
             crowded = not seat.card and way.count(seat) > _free_slots(seat, ask)
@@ -307,12 +307,12 @@ class _Planner:
 
     def _explain(self, line: _Line, ask: Ask, found: dict[Seat, Obstacle | None], making_room: bool) -> Wait:
         workers = [host[0].worker for host in self._hosts.values() if serves(host[0].worker, line.run)]
-        if wait := waits.unmet(ask, workers, list(found)):
+        if wait := reasons.unmet(ask, workers, list(found)):
             return wait
         if making_room:
             return Wait("trials of lower priority will give way at their next save, or their end", notable=True)
         obstacles = {seat: obstacle or self._blocked(seat, line, ask) for seat, obstacle in found.items()}
-        return waits.blocked(ask, obstacles, starved=not line.held)
+        return reasons.blocked(ask, obstacles, starved=not line.held)
 
     def _explain_idle(self) -> None:
         for seat in self._seats:
@@ -322,20 +322,20 @@ class _Planner:
     def _why_idle(self, seat: Seat) -> str:
         if seat.card and seat.card.fault:
             return f"set aside: {seat.card.fault}"
-        if obstacle := seats.idle_obstacle(seat):
+        if obstacle := fit.idle_obstacle(seat):
             return obstacle.reason
         if seat in self._reserved:
             return self._kept_for(seat)
-        reasons = []
+        found = []
         for line in self._lines.values():
             if not serves(seat.worker, line.run):
                 continue
             if not line.template.cards:
                 reason = "runs on the CPU"
-            elif not seats.has_labels(seat, line.run.where):
+            elif not fit.has_labels(seat, line.run.where):
                 reason = f"asks for {assignments(dict(line.run.where))}"
             else:
-                obstacle = seats.standing_obstacle(seat, line.template)
+                obstacle = fit.standing_obstacle(seat, line.template)
                 reason = (obstacle or self._plan.waits[line.run.id]).reason
-            reasons.append(f"{line.run.study_name!r}: {reason}")
-        return "; ".join(reasons[: waits.REASONS_SHOWN]) or "no run needs it"
+            found.append(f"{line.run.study_name!r}: {reason}")
+        return "; ".join(found[: reasons.REASONS_SHOWN]) or "no run needs it"

@@ -1,6 +1,6 @@
 """Which finished trials keep their checkpoints."""
 
-from tunequeue.policy.records import Checkpoint
+from tunequeue.model import Checkpoint
 
 
 def surplus(checkpoints: dict[int, Checkpoint], signs: list[int], keep: int) -> list[int]:

@@ -14,7 +14,7 @@ from typing import IO, Any
 from tunequeue.shipping import imports, package, script, settings, source
 from tunequeue.shipping.module_state import ModuleState, Name
 from tunequeue.shipping.pickling import Pickler, globals_named, is_script_code, refusal
-from tunequeue.text import without_password
+from tunequeue.util.text import without_password
 
 Substitute = Callable[[object], Any]  # a reduction to pickle in an object's place, or None
 

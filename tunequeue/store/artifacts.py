@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from tunequeue.errors import ShippingError
-from tunequeue.policy.records import Folder, Location
-from tunequeue.store.link import Link, Refused
-from tunequeue.text import without_password
+from tunequeue.model import Folder, Location
+from tunequeue.store.client import Link, Refused
+from tunequeue.util.text import without_password
 
 FOLDER_NAME = ".tunequeue"
 MOST_IN_REDIS = 64 * 10**6

@@ -1,8 +1,8 @@
 """The studies in a Redis, as far as they can be known without reading their journals."""
 
-from tunequeue.policy.options import nearest
-from tunequeue.policy.records import Record
-from tunequeue.store.link import Link
+from tunequeue.model import Record
+from tunequeue.store.client import Link
+from tunequeue.util.text import nearest
 
 
 class StudyEntry(Record):

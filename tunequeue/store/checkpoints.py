@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import IO, Literal
 
 from tunequeue.errors import ShippingError, Vacate
-from tunequeue.policy.records import Attempt, Checkpoint, Location, Record, Run
+from tunequeue.model import Attempt, Checkpoint, Location, Record, Run
 from tunequeue.policy.retention import surplus
 from tunequeue.store import artifacts, catalog
-from tunequeue.store.link import Link, Refused, log, pieces
+from tunequeue.store.client import Link, Refused, log, pieces
 
 
 class _Leftovers(Record):

@@ -6,8 +6,8 @@ import os
 from collections import defaultdict
 from typing import NamedTuple
 
-from tunequeue.policy.records import Attempt
-from tunequeue.store.link import Link, Refused
+from tunequeue.model import Attempt
+from tunequeue.store.client import Link, Refused
 
 HEAD_BYTES, TAIL_BYTES = 32 * 1024, 96 * 1024
 _LONGEST_OPEN_LINE = 8192

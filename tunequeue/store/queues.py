@@ -15,9 +15,9 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 from rq.worker import BaseWorker, WorkerStatus
 
-from tunequeue.policy.records import Attempt, Worker
-from tunequeue.store.link import Link, open_client
-from tunequeue.text import slug
+from tunequeue.model import Attempt, Worker
+from tunequeue.store.client import Link, open_client
+from tunequeue.util.text import slug
 
 _A_YEAR = 365 * 24 * 3600  # leases are the worker's business, so RQ should never think a job abandoned
 

@@ -11,13 +11,14 @@ from typing import Any, Literal
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler, BruteForceSampler
 
+from tunequeue.client.options import check_options
 from tunequeue.errors import OptionError
-from tunequeue.policy.options import check_options, nearest
 from tunequeue.sweep import parameters, schema, spelling, strategies, wandb
 from tunequeue.sweep.command import ALL_PARAMETERS, OF_THE_TRIAL, OVERRIDE, Command
 from tunequeue.sweep.document import Document, Mistake
 from tunequeue.sweep.metric import Metric
 from tunequeue.sweep.space import Group
+from tunequeue.util.text import nearest
 
 _GRACE_SECONDS = 10
 _SHELL_WORD = re.compile(r"\|\|?|&&?|;|<|[12&]?>.*")

@@ -9,9 +9,9 @@ import optuna
 from optuna.distributions import check_distribution_compatibility
 from optuna.samplers import BruteForceSampler
 
+from tunequeue.client.storage import Storage
+from tunequeue.client.study import Study, create_study
 from tunequeue.errors import OptionError
-from tunequeue.storage import Storage
-from tunequeue.study import Study, create_study
 from tunequeue.sweep import files
 from tunequeue.sweep.command import Surroundings
 from tunequeue.sweep.definition import Sweep

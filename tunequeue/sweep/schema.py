@@ -12,8 +12,9 @@ from typing import Any
 
 import jsonschema
 
-from tunequeue.policy.options import Options, nearest
+from tunequeue.client.options import Options
 from tunequeue.sweep.document import Mistake
+from tunequeue.util.text import nearest
 
 Schema = dict[str, Any]
 

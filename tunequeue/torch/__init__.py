@@ -1,6 +1,6 @@
 """Helpers for a training loop of your own. The same code runs in one process and in a gang."""
 
-from tunequeue.frameworks import extra
+from tunequeue.trial.frameworks import extra
 
 with extra("torch"):
     from tunequeue.torch._datasets import wrap_dataset

@@ -1,1 +1,1 @@
-"""What runs in a run's template process, and in the trial processes that it forks."""
+"""What runs in a trial's process."""

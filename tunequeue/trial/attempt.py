@@ -17,20 +17,20 @@ import optuna
 from optuna.trial import TrialState
 
 from tunequeue.errors import Vacate
-from tunequeue.policy.options import nearest
+from tunequeue.forkserver.protocol import Assignment, Claimed, Reported, Waiting, Wire
+from tunequeue.model import Attempt
+from tunequeue.optuna_ext import advice, exhaustion, private
+from tunequeue.optuna_ext.in_trial import RunningTrial, TrialStudy
+from tunequeue.optuna_ext.journal import Fence
+from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.policy.outcomes import Ending
-from tunequeue.policy.records import Attempt
-from tunequeue.search import advice
-from tunequeue.store import checkpoints, ledger, optuna_private
-from tunequeue.store.journal import Fence
-from tunequeue.store.link import Refused, Unavailable
-from tunequeue.store.replica import TRIALS_PER_STUDY
-from tunequeue.trial import context, endings, exhaustion, resources
-from tunequeue.trial.evolution import Concluded, Evolution, Unfit, inherit_params
+from tunequeue.schedulers.pbt.member import Concluded, Evolution, Unfit, inherit_params
+from tunequeue.store import checkpoints, ops
+from tunequeue.store.client import Refused, Unavailable
+from tunequeue.trial import context, endings, resources
+from tunequeue.trial.runtime import Stage
 from tunequeue.trial.saving import Saver, last_report_before
-from tunequeue.trial.stage import Stage
-from tunequeue.trial.views import RunningTrial, TrialStudy
-from tunequeue.trial.wire import Assignment, Claimed, Reported, Waiting, Wire
+from tunequeue.util.text import nearest
 
 _REPORT_INTERVAL = 0.05
 
@@ -64,12 +64,12 @@ class TrialAttempt:
 
     def _begin(self) -> Ending | None:
         stage, study, attempt = self._stage, self._study, self._attempt
-        optuna_private.forget_cached_trials(study)
+        private.forget_cached_trials(study)
         for shared in study._shared:
             shared.refresh()
         with study._hooks_turn():
             shortage = exhaustion.shortage(study) if attempt.number is None else None
-            claim = ledger.claim(stage.link, attempt, os.urandom(6).hex(), self._hosts, not shortage, self._cards)
+            claim = ops.claim(stage.link, attempt, os.urandom(6).hex(), self._hosts, not shortage, self._cards)
             if claim is None:
                 return Ending(shortage or "deferred")
             self._claim, attempt.number, checkpoint = claim, claim.number, claim.checkpoint
@@ -88,7 +88,7 @@ class TrialAttempt:
         seed_generators(claim.seed)
         return None
 
-    def _resume(self, claim: ledger.Claim) -> bool:
+    def _resume(self, claim: ops.Claim) -> bool:
         """Go back to the checkpoint, or to the start. False if another worker may be able to do better."""
         checkpoint = claim.checkpoint
         found = checkpoint and checkpoints.locate(checkpoint)
@@ -102,7 +102,7 @@ class TrialAttempt:
         if claim.tries > 1:
             origin = "its checkpoint" if checkpoint else "the start"
             print(f"[tunequeue: attempt {claim.tries}, on {self._stage.order.host}, from {origin}]", file=sys.stderr)
-        optuna_private.hide_reports_after(self._trial, checkpoint.step if checkpoint else -1)
+        private.hide_reports_after(self._trial, checkpoint.step if checkpoint else -1)
         self._saver = Saver(self._stage, self._wire, self._attempt, checkpoint if claim.parent is None else None)
         if checkpoint and found:
             step, value = self._resumed_at = last_report_before(found)
@@ -126,7 +126,7 @@ class TrialAttempt:
             values = _as_values(self._last()[1], 1)
             return self._tell(values, TrialState.COMPLETE) if values else self._tell(None, TrialState.PRUNED)
         except Unfit as unfit:
-            ledger.steer(self._stage.link, self._stage.run.id, "close", why="failed")
+            ops.steer(self._stage.link, self._stage.run.id, "close", why="failed")
             failure = endings.of_objective(unfit.error.with_traceback(unfit.__traceback__), self._stage, False, ())
         except BaseException as error:
             failure = endings.of_objective(error, self._stage, bool(self._attempt.cards), catch)
@@ -162,7 +162,7 @@ class TrialAttempt:
 
     def _last(self) -> tuple[int, float]:
         """The last report. That of a child which has made none is its parent's."""
-        last = optuna_private.last_report(self._trial)
+        last = private.last_report(self._trial)
         return self._resumed_at if self._resumed_at and last[0] < self._resumed_at[0] else last
 
     def reporting(self, step: int) -> None:
@@ -176,11 +176,9 @@ class TrialAttempt:
         decision, stage = ask_pruner(), self._stage
         if not (self._advised or stage.journal.offline or "pruner" in stage.run.notes):
             self._advised, pruner = True, self._study.pruner
-            if text := advice.on_pruning(
-                pruner, optuna_private.completions_awaited(pruner), stage.journal.replica.trials()
-            ):
+            if text := advice.on_pruning(pruner, private.completions_awaited(pruner), stage.journal.replica.trials()):
                 with contextlib.suppress(Unavailable):
-                    ledger.steer(stage.link.hurried(), stage.run.id, "note", topic="pruner", text=text)
+                    ops.steer(stage.link.hurried(), stage.run.id, "note", topic="pruner", text=text)
         return decision
 
     def _show_life(self) -> None:
@@ -191,7 +189,7 @@ class TrialAttempt:
     def _note(self, topic: str, text: str) -> None:
         print(f"tunequeue: {text}", file=sys.stderr)
         if topic not in self._stage.run.notes:
-            ledger.steer(self._stage.link, self._stage.run.id, "note", topic=topic, text=text)
+            ops.steer(self._stage.link, self._stage.run.id, "note", topic=topic, text=text)
 
     def log(self, step: int, metric: str, value: bytes) -> None:
         try:
@@ -241,13 +239,13 @@ def _as_values(returned: Any, wanted: int) -> list[float]:
     return []
 
 
-def describe(stage: Stage, attempt: Attempt, claim: ledger.Claim) -> context.Current:
+def describe(stage: Stage, attempt: Attempt, claim: ops.Claim) -> context.Current:
     directory, device = functools.partial(stage.outputs, claim.number), resources.device(attempt)
     place = attempt.index, attempt.rank.local if attempt.rank else 0, stage.run.processes
     return context.Current(device, attempt.cards, claim.tries, claim.seed, stage.data, directory, *place)
 
 
-def seed_anew(claim: ledger.Claim) -> None:
+def seed_anew(claim: ops.Claim) -> None:
     """Else a member of a population would draw the same batches in each of its turns, and a child its parent's."""
     if claim.checkpoint:
         seed_generators(random.Random(f"{claim.seed}:{claim.number}:{claim.checkpoint.step}").getrandbits(28))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from tunequeue.errors import Released, TrialError, Vacate
 from tunequeue.policy.outcomes import Ending, Kind, classify_error
 from tunequeue.shipping import exceptions
-from tunequeue.store.link import Unavailable
-from tunequeue.trial.stage import Stage
+from tunequeue.store.client import Unavailable
+from tunequeue.trial.runtime import Stage
 
 _LONGEST_TEXT = 100_000
 

@@ -13,12 +13,13 @@ import threading
 from collections.abc import Iterable
 from typing import IO, Any, NoReturn
 
+from tunequeue.forkserver.protocol import STACK_SIGNAL, Assignment, Ended, Wire
+from tunequeue.optuna_ext.in_trial import TrialStudy
 from tunequeue.shipping import settings, source
-from tunequeue.trial import context, endings, ranks, rendezvous, resources
+from tunequeue.trial import context, endings, resources
 from tunequeue.trial.attempt import TrialAttempt, announce_waits
-from tunequeue.trial.stage import Stage
-from tunequeue.trial.views import TrialStudy
-from tunequeue.trial.wire import STACK_SIGNAL, Assignment, Ended, Wire
+from tunequeue.trial.gang import ranks, rendezvous
+from tunequeue.trial.runtime import Stage
 
 _process: "_Process | None" = None
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import threadpoolctl
 
-from tunequeue.policy.records import Attempt
-from tunequeue.trial.wire import THREAD_VARIABLES, Assignment
+from tunequeue.forkserver.protocol import THREAD_VARIABLES, Assignment
+from tunequeue.model import Attempt
 
 _JAX_LIMITS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # it refuses to start if both are set
 _CONTEXT_MIB = 500  # what CUDA itself holds beside torch's allocator, roughly

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from tunequeue.errors import ShippingError, Vacate
-from tunequeue.policy.records import Attempt, Checkpoint, Location
+from tunequeue.forkserver.protocol import Waiting, Wire
+from tunequeue.model import Attempt, Checkpoint, Location
 from tunequeue.shipping import checkpoint_files
-from tunequeue.store import artifacts, checkpoints, ledger
-from tunequeue.store.link import outage_seconds
-from tunequeue.text import slug
-from tunequeue.trial.stage import Stage
-from tunequeue.trial.wire import Waiting, Wire
+from tunequeue.store import artifacts, checkpoints, ops
+from tunequeue.store.client import outage_seconds
+from tunequeue.trial.runtime import Stage
+from tunequeue.util.text import slug
 
 T = TypeVar("T")
 _Write = Callable[[IO[bytes]], checkpoint_files.Kind]
@@ -100,7 +100,7 @@ class Saver:
                 "share the script's folder. Give artifacts= a place that all hosts reach, such as an S3 URL."
             )
         may_move = location.place == "folder" and fits and not self._stage.run.owner
-        if may_move and ledger.current_record(self._stage.link, self._stage.run).unshared:
+        if may_move and ops.current_record(self._stage.link, self._stage.run).unshared:
             return Location("redis", location.path)  # the trial may go on where the folder is not seen
         return location
 

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterable
 
 from tunequeue.store import checkpoints
-from tunequeue.store.link import Link
+from tunequeue.store.client import Link
 
 
 def _collect(link: Link, study_id: int) -> None:

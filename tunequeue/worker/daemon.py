@@ -11,20 +11,20 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tunequeue import processes
+from tunequeue.forkserver.launch import Launch
+from tunequeue.model import Attempt, Pool
 from tunequeue.policy.demand import gpus_wanted, serves
 from tunequeue.policy.outcomes import Ending
-from tunequeue.policy.records import Attempt, Pool
-from tunequeue.store import artifacts, ledger, queues, upkeep
-from tunequeue.store.link import Link, Unavailable, outage_seconds
-from tunequeue.text import duration
-from tunequeue.worker import dispatcher, host, introduction
+from tunequeue.store import artifacts, ops, queues, reconcile
+from tunequeue.store.client import Link, Unavailable, outage_seconds
+from tunequeue.util import processes
+from tunequeue.util.text import duration
+from tunequeue.worker import dispatcher, host, registration
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.config import Config
-from tunequeue.worker.execution import Execution
-from tunequeue.worker.gpus import Gpus, Occupant
-from tunequeue.worker.launch import Launch
+from tunequeue.worker.gpu.monitor import Gpus, Occupant
 from tunequeue.worker.runs import Runs
+from tunequeue.worker.supervisor import Execution
 
 T = TypeVar("T")
 log = logging.getLogger("tunequeue")
@@ -76,8 +76,8 @@ class Daemon:
         try:
             self._sweep()
             await self.gpus.discover(self._config)
-            self.record = introduction.describe(self._config, self.gpus)
-            introduction.log_joining(self.record, self._link.name)
+            self.record = registration.describe(self._config, self.gpus)
+            registration.log_joining(self.record, self._link.name)
             self._slots = queues.Slots(self._link, self.record)
             for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
@@ -110,8 +110,8 @@ class Daemon:
 
     def _sign_off(self) -> None:
         if not self._trouble:
-            ledger.remove_worker(self._link, self.record.id, "left")
-            upkeep.tidy_pool(self._link)
+            ops.remove_worker(self._link, self.record.id, "left")
+            reconcile.tidy_pool(self._link)
             queues.delete_queues(self._link, self.record)
             self.collector.finish(self._link, self._live_runs.values())
         log.info("Worker %s has left.", self.record.name)
@@ -166,7 +166,7 @@ class Daemon:
             record.declined = self.runs.declined
             news, self._news = self._news, False
             try:
-                pool = await self._try(ledger.beat, record, news)
+                pool = await self._try(ops.beat, record, news)
             except Unavailable as trouble:
                 if not self._trouble:
                     log.warning("%s. Trials go on training, and the worker keeps trying.", trouble)
@@ -239,7 +239,7 @@ class Daemon:
         self.record.blind_to = [id for id in self.record.blind_to if id in runs]
         for id in runs.keys() - self._live_runs.keys():
             if not artifacts.find_folder(runs[id].folder):
-                await self._try(ledger.steer, id, "unshared")
+                await self._try(ops.steer, id, "unshared")
                 self.record.blind_to.append(id)
             self._live_runs[id] = runs[id].study
 

@@ -2,19 +2,19 @@
 
 import os
 
+from tunequeue.model import Attempt
 from tunequeue.policy import gangs
 from tunequeue.policy.placement import Start, plan
-from tunequeue.policy.records import Attempt
-from tunequeue.store import ledger, queues, upkeep
-from tunequeue.store.link import Link
+from tunequeue.store import ops, queues, reconcile
+from tunequeue.store.client import Link
 
 
 def dispatch(link: Link, worker_id: str) -> bool | None:
     """Returns whether any run is live, or None if another worker is the dispatcher."""
     round_id = os.urandom(8).hex()
-    if (pool := ledger.lead(link, worker_id, round_id)) is None:
+    if (pool := ops.lead(link, worker_id, round_id)) is None:
         return None
-    pool = upkeep.tidy_pool(link, pool)
+    pool = reconcile.tidy_pool(link, pool)
     decided, sizes = plan(pool, explain=False), {run.id: run.processes for run in pool.runs}
     starts = [
         (attempt, start.gpus)
@@ -25,7 +25,7 @@ def dispatch(link: Link, worker_id: str) -> bool | None:
     vacate = {a.id: not a.vacate for a in pool.attempts if a.vacate != (a.id in decided.vacate)}
     if decided.partial:  # it has not got as far as those who are to give way
         vacate = {id: leaves for id, leaves in vacate.items() if leaves}
-    if (starts or vacate) and (made := ledger.dispatch(link, round_id, starts, vacate)):
+    if (starts or vacate) and (made := ops.dispatch(link, round_id, starts, vacate)):
         queues.enqueue(link, made, pool.workers)
         if decided.partial:
             link.guard(lambda: link.wake("dispatcher"))

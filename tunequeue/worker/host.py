@@ -11,10 +11,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from tunequeue import processes
-from tunequeue.policy.records import Process
+from tunequeue.model import Process
+from tunequeue.util import processes
 
-OWNER_VARIABLE = "TUNEQUEUE_STARTED_BY"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _SCRATCH_PREFIX = "tunequeue-worker-"
 
@@ -60,17 +59,13 @@ def free_ram_mib() -> int:
     return max(free, 0) // 2**20
 
 
-def own_mark() -> str:
-    return msgspec.json.encode(processes.this_process()).decode()
-
-
 def _is_dead(mark: str | bytes) -> bool:
     return processes.known_dead(msgspec.json.decode(mark, type=Process))
 
 
 def make_scratch() -> Path:
     scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
-    (scratch / "owner").write_text(own_mark())
+    (scratch / "owner").write_text(processes.own_mark())
     return scratch
 
 
@@ -82,7 +77,11 @@ def sweep() -> int:
     killed = 0
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, msgspec.DecodeError, OSError):
-            if (mark := process.environ().get(OWNER_VARIABLE)) and _is_dead(mark) and process.pid != os.getpid():
+            if (
+                (mark := process.environ().get(processes.OWNER_VARIABLE))
+                and _is_dead(mark)
+                and process.pid != os.getpid()
+            ):
                 process.kill()
                 killed += 1
     for scratch in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):

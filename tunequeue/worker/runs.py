@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from tunequeue.forkserver.handle import Template, TrialProcess
+from tunequeue.forkserver.launch import Launch, template_environment
+from tunequeue.forkserver.protocol import Order
+from tunequeue.model import Attempt, Decline, Run
 from tunequeue.policy.outcomes import Ending
-from tunequeue.policy.records import Attempt, Decline, Run
-from tunequeue.trial.wire import Order
 from tunequeue.worker.config import Config
-from tunequeue.worker.launch import Launch, template_environment
-from tunequeue.worker.templates import Template, TrialProcess
 
 log = logging.getLogger("tunequeue")
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import psutil
 
-from tunequeue.policy.records import Run, Usage
-from tunequeue.text import duration
+from tunequeue.model import Run, Usage
+from tunequeue.util.text import duration
 
 IDLE_SECONDS = 180
 _WARM_SECONDS = 10  # for a trial that never reports

@@ -1,0 +1,1 @@
+"""What runs in the user's script: studies, runs, and waiting for them."""

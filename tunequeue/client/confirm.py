@@ -1,0 +1,89 @@
+"""The best trials run again under several seeds: which to run, and the table of what came out."""
+
+import dataclasses
+import html
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState
+
+from tunequeue.errors import OptionError
+from tunequeue.optuna_ext.lineage import PARENT
+from tunequeue.util.text import assignments, plain, short
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """One parameter set. `mean` and `std` leave out `search_value`, for which it was chosen."""
+
+    number: int  # its trial in the search
+    params: dict[str, Any]
+    search_value: float
+    values: list[float]  # one for each seed under which it completed
+    failed: int
+
+    @property
+    def mean(self) -> float:
+        return sum(self.values) / len(self.values) if self.values else math.nan
+
+    @property
+    def std(self) -> float:
+        known = len(self.values) > 1 and all(map(math.isfinite, self.values))
+        return statistics.stdev(self.values) if known else math.nan
+
+
+class Confirmation(list[Candidate]):
+    """Candidates, best mean first, and after them any that failed under some seed. It prints as a table."""
+
+    study_name: str  # of the study that holds the repeats
+
+    def _rows(self) -> list[list[str]]:
+        rows = [["trial", "mean", "std", "seeds", "in the search", "parameters"]]
+        for c in self:
+            seeds = f"{len(c.values)} of {len(c.values) + c.failed}" if c.failed else str(len(c.values))
+            figures = ["-" if math.isnan(figure) else short(figure) for figure in (c.mean, c.std)]
+            rows.append([str(c.number), *figures, seeds, short(c.search_value), plain(assignments(c.params))])
+        return rows
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows)
+
+    def _repr_html_(self) -> str:
+        cells = [
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+            for place, row in enumerate(self._rows())
+            for tag in ["td" if place else "th"]
+        ]
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+
+def finalists(trials: Sequence[FrozenTrial], top: int, maximize: bool) -> list[FrozenTrial]:
+    """The best feasible trials, each parameter set once."""
+    complete = [t for t in trials if t.state == TrialState.COMPLETE and all(c <= 0 for c in t.constraints.values())]
+    chosen: list[FrozenTrial] = []
+    for trial in sorted(complete, key=lambda trial: trial.values[0], reverse=maximize):
+        if len(chosen) < top and all(trial.params != other.params for other in chosen):
+            chosen.append(trial)
+    if not chosen:
+        raise OptionError("The study has no complete trial to confirm. Run `optimize` first.")
+    if bred := [trial.number for trial in chosen if PARENT in trial.user_attrs]:
+        raise OptionError(
+            f"Trial {bred[0]} went on from another's checkpoint, so its parameters alone would not train the same "
+            "model. To see how much a population's result varies, run it again with another seed=."
+        )
+    return chosen
+
+
+def rank(chosen: Sequence[FrozenTrial], repeats: Sequence[FrozenTrial], maximize: bool) -> Confirmation:
+    """`repeats` take the chosen trials in turn."""
+    candidates = []
+    for place, trial in enumerate(chosen):
+        own = [repeat for repeat in repeats[place :: len(chosen)] if repeat.state.is_finished()]
+        values = [repeat.values[0] for repeat in own if repeat.state == TrialState.COMPLETE]
+        candidates.append(Candidate(trial.number, trial.params, trial.values[0], values, len(own) - len(values)))
+    sign = -1 if maximize else 1
+    return Confirmation(sorted(candidates, key=lambda c: (c.failed > 0, sign * c.mean if c.values else math.inf)))

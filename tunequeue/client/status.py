@@ -1,0 +1,128 @@
+"""What a pool is doing, and why, as plain values for the progress display and the command line."""
+
+from typing import Any, Literal
+
+from tunequeue.model import Attempt, Card, Pool, Run, Usage, Worker
+from tunequeue.policy.placement import Plan, plan
+from tunequeue.policy.reasons import Wait
+from tunequeue.store import ops
+from tunequeue.store.client import Link, Unavailable
+from tunequeue.util.text import count, gib
+
+RunState = Literal["running", "paused", "done", "stopped", "interrupted", "failed"]
+
+
+def run_state(run: Run) -> RunState:
+    if not run.ended:
+        return "paused" if run.paused else "running"
+    return run.closed if run.closed in ("stopped", "interrupted", "failed") else "done"
+
+
+def goal(run: Run) -> int | None:
+    """How many trials the run will have finished in the end, if that is known."""
+    of_total = None if run.total_trials is None else run.finished + max(run.total_trials - run.study_finished, 0)
+    return min((limit for limit in (run.n_trials, of_total) if limit is not None), default=None)
+
+
+def describe_request(run: Run) -> str:
+    return _describe_gpus(run) + (f", in {run.processes} processes" if run.processes > 1 else "")
+
+
+def _describe_gpus(run: Run) -> str:
+    if run.gpus == "auto":
+        return "as many trials on a GPU as fit"
+    if run.gpus is None:
+        return f"{gib(run.gpu_memory_mib)} of a GPU for each trial" if run.gpu_memory_mib else "not yet placed"
+    if run.gpus == 0:
+        return "on the CPU"
+    return f"{count(int(run.gpus), 'GPU') if run.gpus >= 1 else f'{run.gpus:g} of a GPU'} for each trial"
+
+
+class Status:
+    """A snapshot, with the plan that the dispatcher makes of it."""
+
+    def __init__(self, link: Link) -> None:
+        self.trouble = ""
+        self.pool: Pool = ops.snapshot(link)
+        self._plan: Plan = plan(self.pool)
+        self._runs = {run.id: run for run in self.pool.runs}
+        self._usage = {id: usage for worker in self.pool.workers for id, usage in worker.usage.items()}
+        if self._runs:
+            try:
+                link.hurried().call("try_writing")
+            except Unavailable as trouble:
+                self.trouble = str(trouble)
+
+    def wait(self, run_id: str) -> Wait:
+        """Why the run has no more trials running than it has."""
+        if self.trouble:
+            return Wait(f"held: {self.trouble}", notable=True)
+        if any(start.run == run_id for start in self._plan.starts):
+            return Wait("starting trials")
+        return self._plan.waits.get(run_id, Wait(""))
+
+    def as_dict(self) -> dict[str, Any]:
+        workers = sorted(self.pool.workers, key=lambda worker: (worker.name, worker.id))
+        runs = sorted(self.pool.runs, key=lambda run: (-run.priority, run.study_name, run.id))
+        return {"workers": list(map(self.worker, workers)), "runs": list(map(self.run, runs))}
+
+    def run(self, run: Run) -> dict[str, Any]:
+        return {
+            "id": run.id,
+            "study": run.study_name,
+            "state": run_state(run),
+            "gpus": run.gpus,
+            "processes": run.processes,
+            "request": describe_request(run),
+            "priority": run.priority,
+            "finished": run.finished,
+            "goal": goal(run),
+            "running": sorted({a.number for a in self.pool.attempts if a.run == run.id and a.number is not None}),
+            "waiting": sorted(run.waiting),
+            "reason": self.wait(run.id).reason,
+            "notes": list(run.notes.values()),
+        }
+
+    def worker(self, worker: Worker) -> dict[str, Any]:
+        own = [attempt for attempt in self.pool.attempts if attempt.worker == worker.id]
+        states = {"lost": worker.id in self.pool.expired, "leaving": worker.leaving}
+        states |= {"drained": worker.name in self.pool.drained, "ready": True}
+        return {
+            "name": worker.name,
+            "host": worker.host,
+            "pid": worker.process.pid,
+            "state": next(state for state, applies in states.items() if applies),
+            "python": worker.python,
+            "labels": worker.labels,
+            "problem": worker.problem or None,
+            "declined": {self._runs[id].study_name: d.reason for id, d in worker.declined.items() if id in self._runs},
+            "cpu_slots": worker.cpu_slots,
+            "cpu_trials": [self._trial(attempt) for attempt in own if not attempt.cards],
+            "gpus": [self._card(worker, card, own) for card in worker.cards],
+        }
+
+    def _card(self, worker: Worker, card: Card, attempts: list[Attempt]) -> dict[str, Any]:
+        trials = [self._trial(attempt) for attempt in attempts if card.uuid in attempt.cards]
+        usual = "its worker is lost" if worker.id in self.pool.expired else "a trial is about to start"
+        return {
+            "index": card.label,
+            "uuid": card.uuid,
+            "model": card.model,
+            "memory_mib": card.memory_mib,
+            "used_mib": card.used_mib,
+            "utilization": card.utilization,
+            "trials": trials,
+            "idle_reason": None if trials else self._plan.idle.get((worker.id, card.uuid), usual),
+        }
+
+    def _trial(self, attempt: Attempt) -> dict[str, Any]:
+        doing = self._usage.get(attempt.id, Usage()).doing or ("starting" if attempt.number is None else "")
+        leaving = attempt.vacate or attempt.kill_at is not None
+        return {
+            "study": self._runs[attempt.run].study_name,
+            "run": attempt.run,
+            "number": attempt.number,
+            "rank": attempt.rank.index if attempt.rank else None,
+            "seconds": round(self.pool.now - attempt.started, 1),
+            "doing": doing or ("leaves at its next save" if leaving else None),
+        }

@@ -1,0 +1,271 @@
+"""Studies: Optuna's, with their trials run by the pool."""
+
+import itertools
+import random
+import shlex
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+import optuna
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from tunequeue.client import confirm, progress
+from tunequeue.client.options import Options, check_counts, check_one_objective, check_options
+from tunequeue.client.pool import connect
+from tunequeue.client.run import Run
+from tunequeue.client.storage import Storage
+from tunequeue.client.submit import Submission
+from tunequeue.client.wait import Callback, Handle, attend
+from tunequeue.errors import OptionError, TunequeueError
+from tunequeue.optuna_ext.shared_study import SharedStudy
+from tunequeue.optuna_ext.storage import REPLACES, SEED
+from tunequeue.shipping import checkpoint_files, strategy
+from tunequeue.store import catalog, checkpoints, ops
+from tunequeue.trial import context
+from tunequeue.util.text import without_password
+
+Objective = Callable[[optuna.Trial], float | Sequence[float]]
+Direction = Literal["minimize", "maximize"] | StudyDirection
+Catch = Iterable[type[Exception]] | type[Exception]
+_OPTUNAS_SWITCHES = ("gc_after_trial", "show_progress_bar")
+
+
+class Study(SharedStudy):
+    """An `optuna.Study` whose trials run on the pool's workers. Get one from `create_study` or `load_study`."""
+
+    _storage: Storage
+
+    def __init__(self, study_name: str, storage: Storage) -> None:
+        super().__init__(study_name, storage)
+        self._optimizing: dict[int, Handle] = {}  # by thread
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.study_name, catalog.by_id(self._link, self._id).uid, self._storage)
+
+    def optimize(
+        self,
+        func: Objective,
+        n_trials: int | None = None,
+        timeout: float | None = None,
+        n_jobs: int | None = None,
+        catch: Catch = (),
+        callbacks: Iterable[Callback] | None = None,
+        gc_after_trial: bool = False,
+        show_progress_bar: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """Run trials on every slot that fits, and wait for them. Ctrl-C leaves unfinished ones to the next run."""
+        if (thread := threading.get_ident()) in self._optimizing:
+            raise RuntimeError("Nested invocation of `Study.optimize` method isn't allowed.")
+        arguments = {"func": func, "n_trials": n_trials, "timeout": timeout, "n_jobs": n_jobs, "catch": catch}
+        checked = check_options({**arguments, "callbacks": callbacks, **options})
+        chosen_callbacks = checked.pop("callbacks", [])
+        submission = self._prepare(checked, gc_after_trial, attached=True, gated=bool(chosen_callbacks))
+        with progress.showing(self, show_progress_bar) as shown:
+            self._optimizing[thread] = Handle(self, submission.send(), submission)
+            try:
+                attend(self._optimizing[thread], shown, chosen_callbacks)
+            finally:
+                del self._optimizing[thread]
+
+    def submit(
+        self,
+        func: Objective,
+        n_trials: int | None = None,
+        timeout: float | None = None,
+        n_jobs: int | None = None,
+        catch: Catch = (),
+        gc_after_trial: bool = False,
+        **options: Unpack[Options],
+    ) -> Run:
+        """Start a run that goes on without this process, and return at once."""
+        if "callbacks" in options:
+            raise TypeError("Callbacks run in the caller, which a submitted run may outlive. Use optimize for them.")
+        arguments = {"func": func, "n_trials": n_trials, "timeout": timeout, "n_jobs": n_jobs, "catch": catch}
+        submission = self._prepare(check_options({**arguments, **options}), gc_after_trial)
+        run = Run(Handle(self, submission.send(), submission))
+        if submission.worker:
+            print(
+                f"tunequeue: the local pool keeps running until this run of {self.study_name!r} has ended. "
+                "`tunequeue status` shows it, and `tunequeue down` ends it.",
+                file=sys.stderr,
+            )
+        return run
+
+    def _prepare(self, options: dict[str, Any], gc_after_trial: bool, **kind: bool) -> Submission:
+        if context.in_trial_process:
+            raise TunequeueError(
+                "A run cannot be started from within a trial, or by importing a module. "
+                'Put the call under `if __name__ == "__main__":`.'
+            )
+        check_one_objective(options, len(self.directions))
+        options = {**options, **kind, "collect_garbage": bool(gc_after_trial)}
+        return Submission(self, self._storage._local, options, self._in_trials)
+
+    def _in_trials(self, obj: object) -> Any:
+        """A study or storage of this pool becomes the worker's own, which may reach Redis by another URL."""
+        if not isinstance(obj, Study | Storage) or obj._link.url != self._link.url:
+            return None
+        from tunequeue.trial import process
+
+        return (process.study_named, (obj.study_name,)) if isinstance(obj, Study) else (process.pool_storage, ())
+
+    def runs(self) -> list[Run]:
+        """The study's runs that have not ended, whoever started them."""
+        return [Run(Handle(self, run)) for run in ops.snapshot(self._link).runs if run.study == self._id]
+
+    def stop(self) -> None:
+        """Start no further trial, and let the running ones finish."""
+        for handle in list(self._optimizing.values()) or [run._handle for run in self.runs()]:
+            ops.steer(self._link, handle.record.id, "close", why="asked")
+
+    def retry(self, trials: Iterable[int] | int | None = None) -> list[int]:
+        """Queue the parameters of the failed trials, or of those numbered, for the next run and its code.
+
+        Returns the numbers of the trials that were queued again.
+        """
+        every = self.get_trials(deepcopy=False)
+        replaced = {trial.system_attrs.get(REPLACES) for trial in every}
+        if trials is None:
+            chosen = [trial for trial in every if trial.state == TrialState.FAIL and trial.number not in replaced]
+        else:
+            numbers = [trials] if isinstance(trials, int) else dict.fromkeys(trials)
+            chosen = [_finished_trial(every, number) for number in numbers]
+        for trial in chosen:
+            attrs: dict[str, Any] = {
+                name: trial.system_attrs[name] for name in ("grid_id", "search_space") if name in trial.system_attrs
+            }
+            attrs["fixed_params"] = trial.system_attrs.get("fixed_params", {}) | trial.params
+            if trial.state == TrialState.FAIL:
+                attrs[REPLACES] = trial.number
+            self.add_trial(optuna.create_trial(state=TrialState.WAITING, system_attrs=attrs))
+        return [trial.number for trial in chosen]
+
+    def confirm(self, func: Objective, top: int = 5, seeds: int = 5, **options: Any) -> confirm.Confirmation:
+        """Run the `top` best parameter sets again under the same `seeds` seeds, unpruned, in a study of their own.
+
+        Returns them ranked by their mean. `options` are those of `optimize`.
+        """
+        check_counts(top=top, seeds=seeds)
+        check_one_objective(["confirm"], len(self.directions))
+        for name in options.keys() & {"n_trials", "total_trials", "target", "patience", "scheduler"}:
+            raise OptionError(f"confirm runs top times seeds trials, so leave out {name}.")
+        check_options({"func": func, **{k: v for k, v in options.items() if k not in _OPTUNAS_SWITCHES}})
+        maximize = self.direction == StudyDirection.MAXIMIZE
+        chosen = confirm.finalists(self.get_trials(deepcopy=False), top, maximize)
+        taken = {study.name for study in catalog.all_studies(self._link)}
+        name = next(name for n in itertools.count(1) if (name := f"{self.study_name}-confirm-{n}") not in taken)
+        repeats = create_study(
+            storage=self._storage, study_name=name, direction=self.direction, pruner=optuna.pruners.NopPruner()
+        )
+        for key, value in self.user_attrs.items():
+            repeats.set_user_attr(key, value)
+        for seed, trial in itertools.product(random.Random(options.get("seed")).sample(range(2**28), seeds), chosen):
+            attrs = {"fixed_params": trial.params, SEED: seed}
+            own = {key: value for key, value in trial.user_attrs.items() if not key.startswith("tunequeue:")}
+            repeats.add_trial(optuna.create_trial(state=TrialState.WAITING, user_attrs=own, system_attrs=attrs))
+        repeats.optimize(func, n_trials=len(chosen) * seeds, **options)
+        ranked = confirm.rank(chosen, repeats.get_trials(deepcopy=False), maximize)
+        ranked.study_name = name
+        return ranked
+
+    def load_checkpoint(self, trial: int | FrozenTrial | None = None) -> Any:
+        """What the best trial, or the one given, last saved: the object, or the path of a copy of the file."""
+        number = self.best_trial.number if trial is None else trial if isinstance(trial, int) else trial.number
+        kind, file = checkpoints.fetch(self._link, self._id, number)
+        with file:
+            return checkpoint_files.read(file, kind, lambda: Path(tempfile.mkdtemp(prefix="tunequeue-checkpoint-")))
+
+
+def _reopen(name: str, uid: str, storage: Storage) -> Study:
+    if not any(study.uid == uid for study in catalog.all_studies(storage._link)):
+        raise KeyError(f"A pickled study only points into its pool, and {name!r} has been deleted there since.")
+    return Study(name, storage)
+
+
+def _finished_trial(trials: list[FrozenTrial], number: object) -> FrozenTrial:
+    if not isinstance(number, int) or not 0 <= number < len(trials):
+        raise OptionError(f"There is no trial {number!r}. Give numbers from 0 to {len(trials) - 1}.")
+    if not trials[number].state.is_finished():
+        raise OptionError(f"Trial {number} has not finished, so there is nothing to retry. Stop it first.")
+    return trials[number]
+
+
+def _storage(storage: object, create: bool = True) -> Storage:
+    if isinstance(storage, Storage):
+        return storage
+    if storage is None or (isinstance(storage, str) and not _is_of_another_kind(storage)):
+        return Storage._over(connect(storage, create=create))
+    shown = repr(without_password(storage)) if isinstance(storage, str) else "storage"
+    raise OptionError(
+        "tunequeue keeps studies in Redis: give storage= a Redis URL, or leave it out. To bring a study over, run "
+        f"once: optuna.copy_study(from_study_name=NAME, from_storage={shown}, to_storage=tunequeue.Storage())"
+    )
+
+
+def _is_of_another_kind(url: str) -> bool:
+    return url.startswith(("sqlite", "mysql", "mariadb", "postgres", "mssql", "oracle")) and "://" in url
+
+
+def _with_strategy(study: Study, sampler: BaseSampler | None, pruner: BasePruner | None) -> Study:
+    if sampler is not None:
+        study.sampler = sampler
+    if pruner is not None:
+        study.pruner = pruner
+    return study
+
+
+def create_study(
+    *,
+    storage: str | Storage | None = None,
+    sampler: BaseSampler | None = None,
+    pruner: BasePruner | None = None,
+    study_name: str | None = None,
+    direction: Direction | None = None,
+    load_if_exists: bool = False,
+    directions: Sequence[Direction] | None = None,
+) -> Study:
+    """Create a study, as `optuna.create_study` does. It is kept until it is deleted."""
+    for what, value in (("sampler", sampler), ("pruner", pruner)):  # fail before there is half a study
+        code = strategy.Code()
+        strategy.dump_state(what, value, code, object(), grow=True)
+        code.dumps(what)
+    pool = _storage(storage)
+    try:
+        made = optuna.create_study(storage=pool, study_name=study_name, direction=direction, directions=directions)
+    except optuna.exceptions.DuplicatedStudyError:
+        if not load_if_exists or study_name is None:
+            raise optuna.exceptions.DuplicatedStudyError(
+                f"A study named {study_name!r} exists already, as studies are kept. Give load_if_exists=True to go "
+                f"on with it, or remove it with `tunequeue delete {shlex.quote(str(study_name))}` or delete_study."
+            ) from None
+        return load_study(study_name=study_name, storage=pool, sampler=sampler, pruner=pruner)
+    study = _with_strategy(Study(made.study_name, pool), sampler, pruner)
+    for shared in study._shared:
+        shared.offer()
+    return study
+
+
+def load_study(
+    *,
+    study_name: str | None,
+    storage: str | Storage | None = None,
+    sampler: BaseSampler | None = None,
+    pruner: BasePruner | None = None,
+) -> Study:
+    """Open a study. Without `sampler` or `pruner`, it has the ones last used."""
+    pool = _storage(storage, create=False)
+    name = optuna.load_study(study_name=None, storage=pool).study_name if study_name is None else study_name
+    return _with_strategy(Study(name, pool), sampler, pruner)
+
+
+def delete_study(*, study_name: str, storage: str | Storage | None = None) -> None:
+    """Delete a study, with its logs and checkpoints. One that is running is refused."""
+    optuna.delete_study(study_name=study_name, storage=_storage(storage, create=False))

@@ -1,0 +1,117 @@
+"""Turning the arguments of `optimize` or `submit` into a run in Redis."""
+
+import contextlib
+import os
+import random
+import shutil
+import tempfile
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from optuna.study import StudyDirection
+
+from tunequeue.errors import ShippingError
+from tunequeue.local.pool import LocalPool
+from tunequeue.local.workers import OwnWorker, own_worker
+from tunequeue.model import Folder, Location, Run
+from tunequeue.optuna_ext import private
+from tunequeue.optuna_ext.shared_study import SharedStudy
+from tunequeue.shipping import packing, settings
+from tunequeue.store import artifacts, ops, reconcile
+from tunequeue.util import processes
+from tunequeue.version import PYTHON
+
+
+class Submission:
+    """Keeps the package, so that the run can be sent again if Redis loses it or takes its caller for dead."""
+
+    def __init__(
+        self, study: SharedStudy, local: LocalPool | None, options: dict[str, Any], substitute: packing.Substitute
+    ) -> None:
+        self._study, self._link = study, study._link
+        options = dict(options)
+        if "artifacts" in options:
+            options["artifacts"] = artifacts.check_url(options["artifacts"])
+        pool = reconcile.tidy_pool(self._link)
+        brings_worker = local and not any(not worker.owner and not worker.leaving for worker in pool.workers)
+        self.worker: OwnWorker | None = own_worker(local) if local and brings_worker else None
+
+        self._package = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+        weakref.finalize(self, self._package.close)
+        objective = options.pop("func"), tuple(options.pop("catch", ()))
+        setup, include = options.pop("setup", None), options.pop("include", ())
+        code = packing.pack(self._package, objective, setup, include, substitute, private.late_imports(study.sampler))
+        self._size = self._package.tell()
+        self._began = time.monotonic()
+        self._template = Run(
+            id="",
+            study=study._id,
+            study_name=study.study_name,
+            python=PYTHON,
+            code=code,
+            maximize=study.directions[0] == StudyDirection.MAXIMIZE,
+            seed=str(options.pop("seed", random.SystemRandom().getrandbits(32))),
+            package=Location("redis", ""),
+            caller=processes.this_process(),
+            owner=self.worker.owner if self.worker else "",
+            folder=_folder(local),
+            env=settings.library_variables() | options.pop("env", {}),
+            **options,
+        )
+
+    def send(self, finished: int = 0) -> Run:
+        """`finished` is how many of its trials an earlier sending has seen to."""
+        run = msgspec.structs.replace(self._template, id=os.urandom(6).hex())
+        if run.n_trials is not None:
+            run.n_trials -= finished
+        if run.target or run.patience:
+            with contextlib.suppress(ValueError):  # it has no best yet
+                run.best = repr(self._study.best_value)
+        for shared in self._study._shared:
+            shared.offer()
+        if self.worker:
+            self.worker.ensure()
+        if not self._template.id:
+            self._template.id, self._began = run.id, time.monotonic()
+        elif run.timeout is not None:
+            run.timeout = max(run.timeout - (time.monotonic() - self._began), 0)
+
+        self._package.seek(0)
+        name = f"packages/{run.id}"
+        if self._size <= artifacts.MOST_IN_REDIS:
+            run.package = Location("redis", name)
+            ops.submit(self._link, run, self._package.read())
+            return run
+        run.package = (
+            Location("url", f"{run.artifacts}/{name}") if run.artifacts else Location("folder", name, run.folder)
+        )
+        try:
+            self._store_large(run.package)
+            ops.submit(self._link, run)
+        except BaseException:
+            artifacts.delete(run.package)
+            raise
+        return run
+
+    def _store_large(self, location: Location) -> None:
+        if location.place == "folder" and location.folder is None:
+            raise ShippingError(
+                f"The objective holds {self._size / 1e6:,.0f} MB, more than Redis takes (64 MB), and the current "
+                "folder cannot be written to. Load the data in a setup= function, or give artifacts=."
+            )
+        target = artifacts.local_path(location)
+        if target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent if target else None) as folder:
+            with (Path(folder) / "package").open("wb") as copy:
+                shutil.copyfileobj(self._package, copy, 2**22)
+            artifacts.put(location, Path(folder) / "package")
+
+
+def _folder(local: LocalPool | None) -> Folder | None:
+    with contextlib.suppress(OSError):
+        return artifacts.make_folder(local.parent if local else Path.cwd())
+    return None

@@ -1,0 +1,151 @@
+"""A worker's side of its template processes, and of the trial processes that they fork."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from tunequeue.forkserver import protocol
+from tunequeue.forkserver.launch import Launch
+from tunequeue.forkserver.pipes import Channel, Output
+from tunequeue.model import Usage
+from tunequeue.policy.outcomes import Ending
+from tunequeue.store.logs import OutputBuffer
+from tunequeue.util import processes
+from tunequeue.util.text import plain
+
+log = logging.getLogger("tunequeue")
+
+
+class TrialProcess:
+    def __init__(self, template: "Template", connection: socket.socket, output: int) -> None:
+        self.template = template
+        self.pid = 0
+        self.exit_code: int | None = None  # None also if it went down with its template
+        self.gone = asyncio.Event()
+        self.printed = OutputBuffer()
+        self.on_message: Callable[[protocol.Message], None] = lambda message: None
+        self.usage, self.had_neighbour = Usage(), False  # while it is kept between attempts
+        self.output = Output(output, self.printed.add)
+        self.channel = Channel(connection, lambda message: self.on_message(message) if message else None)
+        self._doomed = False
+
+    def pids(self) -> set[int]:
+        return processes.tree(self.pid) if self.pid and not self.gone.is_set() else set()
+
+    def kill(self) -> None:
+        self._doomed = True
+        if self.pid and not self.gone.is_set():
+            processes.send_signal(self.pid)
+
+    def forked(self, pid: int) -> None:
+        self.pid = pid
+        if self._doomed:
+            self.kill()
+
+    @property
+    def stack_file(self) -> Path:
+        return Path(self.template.order.scratch) / f"stack-{self.pid}"
+
+    def ended(self, code: int | None) -> None:
+        self.channel.drain()
+        self.channel.close()
+        self.output.close()
+        self.stack_file.unlink(missing_ok=True)
+        self.exit_code = code
+        self.gone.set()
+
+
+class Template:
+    def __init__(self, launch: Launch, order: protocol.Order, others: Callable[[], set[int]]) -> None:
+        """`others` gives the worker's other children, to tell them from what this one leaves behind."""
+        self.order = order
+        self.settled = asyncio.Event()
+        self.failure: Ending | None = None  # why it gives no more trials
+        self.fresh_because = ""
+        self.gone = asyncio.Event()
+        self._others = others
+        self._forking: collections.deque[TrialProcess] = collections.deque()
+        self._trials: dict[int, TrialProcess] = {}
+        self._clearing: asyncio.Task[None] | None = None
+        self.process = launch.process
+        self._output, self._channel = Output(launch.output, self._log_output), Channel(launch.socket, self._on_message)
+        self._channel.send(order)
+
+    def _log_output(self, data: bytes) -> None:
+        for line in data.decode(errors="replace").splitlines()[-20:]:
+            log.info("Preparing %r: %s", self.order.run.study_name, plain(line[-500:]))
+
+    def _on_message(self, message: protocol.Message | None) -> None:
+        match message:
+            case protocol.Ready(fresh_because):
+                if fresh_because and not self.fresh_because:
+                    log.warning(
+                        "Trials of %r start from fresh interpreters: %s.", self.order.run.study_name, fresh_because
+                    )
+                self.fresh_because = fresh_because
+                self.settled.set()
+            case protocol.Ended(ending):
+                self.failure = ending
+            case protocol.Forked(pid):
+                self._trials[pid] = self._forking.popleft()
+                self._trials[pid].forked(pid)
+            case protocol.Exited(pid, code):
+                self._trials.pop(pid).ended(code)
+            case None:
+                self.close()
+
+    def fork(self) -> TrialProcess:
+        (ours, theirs), (reader, writer) = socket.socketpair(), os.pipe()
+        trial = TrialProcess(self, ours, reader)
+        self._forking.append(trial)
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(self._channel.wire.socket, [b"."], [theirs.fileno(), writer])
+        os.close(writer)
+        return trial
+
+    def close(self, force: bool = False) -> None:
+        """End it and all below it. Unless forced, it gets a moment to run `setup`'s exit hooks."""
+        if force or not (self.settled.is_set() or self.failure):
+            self.process.kill()
+        if self._clearing is None:
+            self._channel.close()
+            self._clearing = asyncio.create_task(self._clear())
+
+    @property
+    def closing(self) -> bool:
+        return self._clearing is not None
+
+    async def _clear(self, seconds: float = 10) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
+        while self.process.poll() is None and loop.time() < deadline:
+            await asyncio.sleep(0.005)
+        self.process.kill()
+        # What it could not clear up has passed to the worker.
+        deadline = loop.time() + seconds
+        while loop.time() < deadline and not (
+            self.process.poll() is not None and processes.kill_strays(self._others())
+        ):
+            await asyncio.sleep(0.005)
+        code = self.process.returncode
+        self.failure = self.failure or Ending("lost", f"its template process {describe_exit(code or 0)}")
+        for trial in (*self._trials.values(), *self._forking):
+            trial.ended(None)
+        self._output.close()
+        shutil.rmtree(self.order.scratch, ignore_errors=True)
+        self.settled.set()
+        self.gone.set()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"was killed by {name}" + (", perhaps for lack of RAM" if name == "SIGKILL" else "")

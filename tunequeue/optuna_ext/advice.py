@@ -1,0 +1,21 @@
+"""What to tell a user whose settings do less in a parallel run than they seem to."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from optuna.trial import FrozenTrial, TrialState
+
+from tunequeue.util.text import count
+
+
+def on_pruning(pruner: object, awaited: int, trials: Iterable[FrozenTrial]) -> str:
+    """`awaited`: how many trials must have completed before the pruner prunes any."""
+    states = Counter(trial.state for trial in trials)
+    if states[TrialState.COMPLETE] >= awaited or states[TrialState.RUNNING] <= awaited:
+        return ""
+    verb = "has" if awaited == 1 else "have"
+    return (
+        f"{type(pruner).__name__} prunes nothing until {count(awaited, 'trial')} {verb} completed, and "
+        "more than that are running at once, so this first wave trains to the end. "
+        "SuccessiveHalvingPruner(min_resource=N) and HyperbandPruner(max_resource=N) prune from the start."
+    )

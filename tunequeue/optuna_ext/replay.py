@@ -1,0 +1,113 @@
+"""A study as its journal describes it."""
+
+import copy
+from typing import Any
+
+from optuna.distributions import BaseDistribution, check_distribution_compatibility
+from optuna.trial import FrozenTrial, TrialState
+
+from tunequeue.optuna_ext.entries import Op, decode_distribution, decode_time
+
+TRIALS_PER_STUDY = 10**9  # a trial's id is its study's id times this, plus its number
+
+
+class Replica:
+    """Applies entries as Optuna's journal storage does, but copies a trial only after someone has read it.
+
+    Optuna copies all of a trial's reports for each new one, so that loading takes quadratic time.
+    """
+
+    def __init__(self, study_id: int) -> None:
+        self.user_attrs: dict[str, Any] = {}
+        self.system_attrs: dict[str, Any] = {}
+        self._first_id = study_id * TRIALS_PER_STUDY
+        self._trials: list[FrozenTrial] = []
+        self._unread: set[int] = set()
+        self._distributions: dict[str, BaseDistribution] = {}
+
+    def __len__(self) -> int:
+        return len(self._trials)
+
+    def trials(self) -> list[FrozenTrial]:
+        self._unread.clear()
+        return list(self._trials)
+
+    def trial(self, number: int) -> FrozenTrial:
+        self._unread.discard(number)
+        return self._trials[number]
+
+    def check_distribution(self, name: str, distribution: BaseDistribution) -> None:
+        first = self._distributions.setdefault(name, distribution)
+        if first is not distribution:
+            check_distribution_compatibility(first, distribution)
+
+    def apply(self, entry: dict[str, Any]) -> None:
+        match entry["op_code"]:
+            case Op.REPORT:
+                self._writable(entry).intermediate_values[entry["step"]] = entry["intermediate_value"]
+            case Op.PARAM:
+                self._set_param(entry)
+            case Op.TRIAL_USER_ATTR:
+                self._writable(entry).user_attrs.update(entry["user_attr"])
+            case Op.TRIAL_SYSTEM_ATTR:
+                self._writable(entry).system_attrs.update(entry["system_attr"])
+            case Op.STATE:
+                self._set_state(entry)
+            case Op.CREATE_TRIAL:
+                self._create(entry)
+            case Op.STUDY_USER_ATTR:
+                self.user_attrs = self.user_attrs | entry["user_attr"]
+            case Op.STUDY_SYSTEM_ATTR:
+                self.system_attrs = self.system_attrs | entry["system_attr"]
+
+    def _writable(self, entry: dict[str, Any]) -> FrozenTrial:
+        number: int = entry["trial_id"]
+        if number not in self._unread:
+            self._unread.add(number)
+            trial = self._trials[number] = copy.copy(self._trials[number])
+            for part in ("params", "distributions", "user_attrs", "system_attrs", "intermediate_values"):
+                setattr(trial, part, dict(getattr(trial, part)))
+        return self._trials[number]
+
+    def _create(self, entry: dict[str, Any]) -> None:
+        number = len(self._trials)
+        distributions = {name: decode_distribution(text) for name, text in entry.get("distributions", {}).items()}
+        for name, distribution in distributions.items():
+            self._distributions.setdefault(name, distribution)
+        self._unread.add(number)
+        self._trials.append(
+            FrozenTrial(
+                trial_id=self._first_id + number,
+                number=number,
+                state=TrialState(entry.get("state", TrialState.RUNNING)),
+                value=entry.get("value"),
+                values=entry.get("values"),
+                datetime_start=decode_time(entry["datetime_start"]),
+                datetime_complete=decode_time(entry.get("datetime_complete")),
+                params={n: distributions[n].to_external_repr(v) for n, v in entry.get("params", {}).items()},
+                distributions=distributions,
+                user_attrs=entry.get("user_attrs", {}),
+                system_attrs=entry.get("system_attrs", {}),
+                intermediate_values={int(step): v for step, v in entry.get("intermediate_values", {}).items()},
+            )
+        )
+
+    def _set_param(self, entry: dict[str, Any]) -> None:
+        name, distribution = entry["param_name"], decode_distribution(entry["distribution"])
+        try:
+            self.check_distribution(name, distribution)
+        except ValueError:
+            return  # its writer makes the same check, and raises
+        trial = self._writable(entry)
+        trial.params[name] = distribution.to_external_repr(entry["param_value_internal"])
+        trial.distributions[name] = distribution
+
+    def _set_state(self, entry: dict[str, Any]) -> None:
+        trial = self._writable(entry)
+        trial.state = TrialState(entry["state"])
+        if trial.state == TrialState.RUNNING:
+            trial.datetime_start = decode_time(entry["datetime_start"])
+        elif trial.state.is_finished():
+            trial.datetime_complete = decode_time(entry["datetime_complete"])
+        if entry["values"] is not None:
+            trial.values = entry["values"]

@@ -1,0 +1,165 @@
+"""A study's one sampler, or its one pruner, used in turns by any number of processes."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from tunequeue.errors import ShippingError, Vacate
+from tunequeue.shipping import strategy
+from tunequeue.store.client import Link, Refused
+
+_QUIET_SECONDS = 0.2  # a shorter wait is not shown
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+class Shared:
+    def __init__(
+        self, what: Literal["sampler", "pruner"], link: Link, study_id: int, study: object, default: Callable[[], Any]
+    ) -> None:
+        self.attempt: str | None = None  # within a trial: fences the lock, and nothing is offered
+        self.on_wait: Callable[[str], None] = lambda reason: None
+        self.meanwhile: Callable[[], object] = lambda: None  # in a long wait, so that the turn need not do it
+        self._what, self._link, self._study, self._default = what, link, study, default
+        self._where = {"what": what, "study": study_id}
+        self._value: Any = None
+        self._code, self._code_id = strategy.Code(), ""
+        self._state, self._version = b"", ""  # as last stored or fetched
+        self.lock = threading.RLock()  # among this process's threads
+        self._in_turn = False
+
+    @property
+    def value(self) -> Any:
+        if self._value is None:
+            try:
+                self._take(None)
+            except Refused:
+                self._value = self._default()
+        return self._value
+
+    def replace(self, value: Any) -> None:
+        self._value, self._state = value, b""
+
+    def offer(self, with_code: bool = True) -> None:
+        """Make ours the study's, unless it is unchanged since we last met, or is what the study began from.
+
+        `with_code` also sends the script's functions that it uses, whose globals may have changed.
+        """
+        with self.lock:
+            code = strategy.Code()
+            state = strategy.dump_state(self._what, self.value, code, self._study, grow=True)
+            origin = None if state == self._state else _digest(state)
+            if origin is None and code.items == self._code.items and not (with_code and code.items):
+                return
+            pickled_code = code.dumps(self._what)
+            self._code, self._code_id, self._state, self._version = code, _digest(pickled_code), state, ""
+            names = {"origin": origin, "code_id": self._code_id, "version": os.urandom(8).hex()}
+            try:
+                self._link.call("offer", [state, pickled_code], **names, **self._where)
+            except Refused:
+                raise KeyError("This study has been deleted. Create it again.") from None
+
+    def refresh(self) -> None:
+        with self.lock:
+            if not self._in_turn:
+                self._take_or_offer(None)
+
+    def catch_up(self) -> None:
+        """Bring the caller's own object to where the trials have left it, if it has one."""
+        with self.lock, contextlib.suppress(Refused, ShippingError):
+            if self._value is not None and self._state == self._dump():
+                self._take(None)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        with self.lock:
+            if self._in_turn:
+                yield
+                return
+            holder = os.urandom(8).hex()
+            try:
+                self._take_or_offer(holder)
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    self._link.hurried().call("give", holder=holder, **self._where)
+                raise
+            self._in_turn = True
+            try:
+                yield
+            finally:
+                self._in_turn = False
+                self._give(holder)
+
+    def _take_or_offer(self, holder: str | None) -> None:
+        if not self.attempt:
+            self.offer(with_code=False)
+        try:
+            self._take(holder)
+        except Refused:  # Redis has lost it
+            if self.attempt:
+                raise Vacate(f"the study's {self._what} is missing") from None
+            self._state = b""
+            self.offer()
+            self._take(holder)
+
+    def _take(self, holder: str | None) -> None:
+        waited = False
+        while True:
+            try:
+                known = {"version": self._version, "code_id": self._code_id}
+                reply = self._link.call("take", holder=holder, attempt=self.attempt, **known, **self._where)
+            except Refused as refusal:
+                if refusal.why == "fenced":
+                    raise Vacate("this attempt no longer owns its trial") from None
+                raise
+            fields = reply.fields
+            if "wait_on" not in fields:
+                break
+            # Each release wakes one waiter. Were a thousand to ask often as well, they would crowd out the holder.
+            seconds = self._link.longest_block if waited else _QUIET_SECONDS
+            freed = self._link.guard(functools.partial(self._link.client.blpop, [fields["wait_on"]], seconds))
+            if not freed:
+                self.meanwhile()
+            if not freed and not waited:
+                waited = True
+                self.on_wait(f"waiting for the {self._what}, which another trial is using")
+        if waited:
+            self.on_wait("")
+        if fields["version"] != self._version:
+            self._load(*reply.raw)
+            self._version, self._code_id = fields["version"], fields["code_id"]
+
+    def _load(self, state: bytes, code: bytes) -> None:
+        try:
+            if code:
+                self._code = strategy.Code.loads(code)
+            value = strategy.load_state(state, self._code, self._study)
+        except Exception as error:
+            if self.attempt:
+                raise
+            raise ShippingError(
+                f"The {self._what} stored with this study cannot be loaded here: {error}. "
+                f"Give {self._what}= to load_study, or load the study where its code can be imported."
+            ) from error
+        if not self.attempt and type(value) is type(self._value) and hasattr(value, "__dict__"):
+            vars(self._value).update(vars(value))  # the script may hold the object that it gave us
+        else:
+            self._value = value
+        self._state = state if self.attempt else self._dump()
+
+    def _dump(self) -> bytes:
+        return strategy.dump_state(self._what, self._value, self._code, self._study)
+
+    def _give(self, holder: str) -> None:
+        changed = []
+        try:
+            if (state := self._dump()) != self._state:
+                self._state, self._version, changed = state, os.urandom(8).hex(), [state]
+        finally:
+            self._link.call("give", changed, holder=holder, attempt=self.attempt, version=self._version, **self._where)

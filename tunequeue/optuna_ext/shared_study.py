@@ -1,0 +1,93 @@
+"""An Optuna study and trial that use the study's shared sampler and pruner."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.pruners import BasePruner, MedianPruner
+from optuna.samplers import BaseSampler, TPESampler
+from optuna.trial import FrozenTrial, TrialState
+
+from tunequeue.optuna_ext import private
+from tunequeue.optuna_ext.shared import Shared
+from tunequeue.optuna_ext.storage import JournalsStorage
+
+
+class SharedStudy(optuna.Study):
+    _storage: JournalsStorage
+
+    def __init__(self, study_name: str, storage: JournalsStorage) -> None:
+        study_id = storage.get_study_id_from_name(study_name)
+        private.adopt(self, study_name, storage, study_id)
+        self._id, self._link, self._journal = study_id, storage._link, storage._journal(study_id)
+        self._sampler = Shared("sampler", self._link, study_id, self, TPESampler)
+        self._pruner = Shared("pruner", self._link, study_id, self, MedianPruner)
+        self._shared = self._sampler, self._pruner
+
+    @contextlib.contextmanager
+    def _changing_strategy(self) -> Iterator[None]:
+        """Within this, the caller has the sampler and pruner as they are now, and its changes reach the trials."""
+        for shared in self._shared:
+            shared.catch_up()
+        yield
+        for shared in self._shared:
+            shared.offer(with_code=False)
+
+    @property
+    def sampler(self) -> BaseSampler:
+        return self._sampler.value  # type: ignore[no-any-return]
+
+    @sampler.setter
+    def sampler(self, sampler: BaseSampler) -> None:
+        self._sampler.replace(sampler)
+
+    @property
+    def pruner(self) -> BasePruner:
+        return self._pruner.value  # type: ignore[no-any-return]
+
+    @pruner.setter
+    def pruner(self, pruner: BasePruner) -> None:
+        self._pruner.replace(pruner)
+
+    def ask(self, fixed_distributions: dict[str, BaseDistribution] | None = None) -> optuna.Trial:
+        self._pruner.refresh()
+        with self._sampler.turn():
+            trial = super().ask(fixed_distributions)
+        trial.__class__ = SharedTrial
+        return trial
+
+    def tell(
+        self,
+        trial: optuna.Trial | int,
+        values: float | Sequence[float] | None = None,
+        state: TrialState | None = None,
+        skip_if_finished: bool = False,
+    ) -> FrozenTrial:
+        with self._hooks_turn(), self._journal.reading_once():
+            return super().tell(trial, values, state, skip_if_finished)
+
+    def _hooks_turn(self) -> contextlib.AbstractContextManager[None]:
+        """For a trial's beginning and end, which should not wait for a slow draw unless the sampler needs that."""
+        in_trial = self._sampler.attempt is not None
+        return contextlib.nullcontext() if in_trial and private.only_draws(self.sampler) else self._sampler.turn()
+
+
+class SharedTrial(private.HookedTrial):
+    """A suggestion is drawn and recorded within one turn, so that the next trial's sampler sees it."""
+
+    study: SharedStudy
+
+    def _around_suggestion(self, draws: bool) -> contextlib.AbstractContextManager[object]:
+        return self.study._sampler.turn() if draws else self.study._sampler.lock
+
+    @property
+    def relative_params(self) -> dict[str, Any]:
+        with self._around_suggestion(not private.has_drawn(self)):
+            return super().relative_params
+
+    def should_prune(self) -> bool:
+        shared = self.study._pruner
+        with shared.turn() if private.pruner_may_change(shared.value) else contextlib.nullcontext():
+            return super().should_prune()

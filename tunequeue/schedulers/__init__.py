@@ -1,0 +1,1 @@
+"""What decides which trials start, pause, go on and stop."""

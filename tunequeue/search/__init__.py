@@ -1,1 +1,0 @@
-"""What tunequeue adds to Optuna's strategies: the parts that need Optuna, and no I/O."""

@@ -1,0 +1,78 @@
+"""Clearing up after workers and callers that have gone, and regrouping populations. Anyone may do this, at any time."""
+
+import contextlib
+
+from tunequeue.model import Pool, Run
+from tunequeue.policy.demand import serves, timed_out
+from tunequeue.policy.outcomes import Circumstances, Ending, judge
+from tunequeue.schedulers.pbt.decisions import regroup
+from tunequeue.store import ops
+from tunequeue.store.client import Link, Unavailable, log
+from tunequeue.util import processes
+
+
+def tidy_pool(link: Link, pool: Pool | None = None) -> Pool:
+    """Returns the pool as it is afterwards: the same object if there was nothing to do."""
+    pool = pool or ops.snapshot(link)
+    for step in (_remove_lost_workers, _finish_orphans, _end_runs, _regroup):
+        if step(link, pool):
+            pool = ops.snapshot(link)
+    return pool
+
+
+def _remove_lost_workers(link: Link, pool: Pool) -> bool:
+    acted = False
+    for worker in pool.workers:
+        dead = processes.known_dead(worker.process)  # on one machine, nobody need wait for the lease
+        if (dead or worker.id in pool.expired) and ops.remove_worker(link, worker.id, "lost", if_lapsed=not dead):
+            from tunequeue.store.queues import delete_queues  # RQ is slow to import, and seldom needed here
+
+            log.info("Worker %s is lost. Its trials go on elsewhere.", worker.name)
+            delete_queues(link, worker)
+            acted = True
+    return acted
+
+
+def _finish_orphans(link: Link, pool: Pool) -> bool:
+    orphans = [attempt for attempt in pool.attempts if attempt.orphaned]
+    for attempt in orphans:
+        ending = Ending("lost", "its worker was lost") if attempt.revoked == "lost" else Ending("interrupted")
+        seen = Circumstances(history=ops.history(link, attempt.id))
+        ops.finish(link, attempt, ending, judge(ending, attempt, seen))
+    return bool(orphans)
+
+
+def _end_runs(link: Link, pool: Pool) -> bool:
+    acted = False
+    for run in pool.runs:
+        dead = processes.known_dead(run.caller)
+        if (dead or run.caller_until <= pool.now) and _needs_caller(run, pool):
+            ops.steer(link, run.id, "interrupt", grace=0, abandoned=True, if_lapsed=not dead)
+            acted = True
+        elif timed_out(run, pool) and not run.closed:
+            ops.steer(link, run.id, "close", why="timeout")
+            acted = True
+    return acted
+
+
+def _regroup(link: Link, pool: Pool) -> bool:
+    acted = False
+    for run in pool.runs:
+        goes_on = run.closed not in ("stopped", "interrupted", "failed")
+        if (
+            run.scheduler
+            and goes_on
+            and (decided := regroup(run.scheduler, run.members, run.maximize, run.seed, bool(run.closed)))
+        ):
+            with contextlib.suppress(Unavailable):  # a full Redis holds the run, and must not stop the clearing up
+                ops.regroup(link.hurried(), run, decided)
+                acted = True
+    return acted
+
+
+def _needs_caller(run: Run, pool: Pool) -> bool:
+    """A submitted run does too, once the worker that its script brought is gone: no other will serve it."""
+    own = [attempt for attempt in pool.attempts if attempt.run == run.id]
+    if own and all(attempt.kill_at is not None for attempt in own):
+        return False  # it is on its way out already
+    return run.attached or (bool(run.owner) and not any(serves(worker, run) for worker in pool.workers))

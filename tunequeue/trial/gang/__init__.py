@@ -1,0 +1,1 @@
+"""A trial of several processes."""

@@ -1,0 +1,247 @@
+"""One trial as all of a gang's ranks see it. Rank 0 has the trial, and answers the others."""
+
+import contextlib
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any
+
+import optuna
+
+from tunequeue.errors import Released
+from tunequeue.forkserver.protocol import Assignment, Claimed, Waiting, Wire
+from tunequeue.optuna_ext.in_trial import TrialStudy
+from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
+from tunequeue.policy.outcomes import Ending
+from tunequeue.shipping import checkpoint_files, exceptions
+from tunequeue.store.ops import Claim
+from tunequeue.trial import context, endings
+from tunequeue.trial.attempt import TrialAttempt, describe, seed_anew, seed_generators
+from tunequeue.trial.gang.rendezvous import Gang
+from tunequeue.trial.runtime import Stage
+
+_CHUNK_BYTES = 2**22
+_QUIET_SECONDS = 1  # a shorter wait is not shown
+# How long a rank that has ended waits for the others. Were it to exit at once, their last exchange could break.
+_LINGER_SECONDS, _MEMBER_LINGER_SECONDS = 60, 5
+_SAVE_SECONDS = 3  # for rank 0 to catch up with a rank's saves, once it has made the same load
+
+
+@contextlib.contextmanager
+def _showing(wire: Wire, reason: str) -> Iterator[None]:
+    wire.send(Waiting(reason))
+    try:
+        yield
+    finally:
+        wire.send(Waiting(""))
+
+
+class Leader(TrialAttempt):
+    """Rank 0. Its n-th answer to `should_prune` is every rank's n-th."""
+
+    def __init__(self, stage: Stage, wire: Wire, study: TrialStudy, assignment: Assignment, gang: Gang) -> None:
+        super().__init__(stage, wire, study, assignment)
+        self._lines = gang.lines
+        self._hosts = ",".join(dict.fromkeys(rank.host for rank in gang.roster))
+        self._cards = [card for rank in gang.roster for card in rank.cards]
+        self._changed = threading.Condition()
+        self._decisions: list[bool] = []
+        self._saves = self._loads = self._gone = 0
+        self._over = self._returned = False
+        self._first_load: tuple[checkpoint_files.Kind, IO[bytes]] | None = None
+        self._reading = threading.Lock()
+
+    def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
+        def with_others(trial: optuna.Trial) -> Any:
+            for line in self._lines:
+                line.send(self._claim)
+                threading.Thread(target=self._serve, args=(line,), daemon=True).start()
+            value, self._returned = objective(trial), True
+            return value
+
+        ending = super().perform(with_others, catch)
+        with self._changing():
+            self._over = True
+            if ending.kind in ("complete", "pruned") and not self._wait_for_others(_QUIET_SECONDS) and self._returned:
+                with _showing(self._wire, "waiting for its other ranks to end"):
+                    self._wait_for_others(_LINGER_SECONDS)
+        return ending
+
+    def _wait_for_others(self, seconds: float) -> bool:
+        self._changed.notify_all()
+        return self._changed.wait_for(lambda: self._gone == len(self._lines), seconds)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._changed:
+            yield
+            self._changed.notify_all()
+
+    def decide(self, ask_pruner: Callable[[], bool]) -> bool:
+        decision = super().decide(ask_pruner)
+        with self._changing():
+            self._decisions.append(decision)
+        return decision
+
+    def _keep(self, state: object, path: Path | None) -> None:
+        with self._reading:
+            super()._keep(state, path)
+        with self._changing():
+            self._saves += 1
+
+    def load(self) -> Any:
+        with self._reading:
+            if not self._loads:  # kept open, as we may save again before a slower rank has loaded
+                self._first_load = self._saver.open()
+            with self._changing():
+                self._loads += 1
+        return super().load()
+
+    def _serve(self, line: Connection) -> None:
+        try:
+            while request := line.recv():
+                name, *args = request
+                try:
+                    line.send((True, getattr(self, f"_answer_{name}")(line, *args)))
+                except Exception as error:
+                    line.send((False, (exceptions.pack(error), str(error))))
+        except BaseException:  # the rank has gone, or the trial is no longer ours; either ends the gang
+            line.close()
+        with self._changing():
+            self._gone += 1
+
+    def _answer_get(self, line: Connection, name: str) -> Any:
+        return getattr(self._trial, name)
+
+    def _answer_call(self, line: Connection, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return getattr(self._trial, name)(*args, **kwargs)
+
+    def _answer_attr(self, line: Connection, key: str, value: Any) -> None:
+        self._trial.offer_user_attr(key, value)
+
+    def _answer_decision(self, line: Connection, n: int) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: n < len(self._decisions) or self._over)
+            return self._decisions[min(n, len(self._decisions) - 1)] if self._decisions else False
+
+    def _answer_checkpoint(self, line: Connection, loads: int, saves: int, begun: bool) -> str | None:
+        """`loads` and `saves` count the rank's earlier ones. It has `begun` once it has loaded, reported or saved."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._saves >= saves or self._over or self._loads > loads)
+            self._changed.wait_for(lambda: self._saves >= saves or self._over, _SAVE_SECONDS)
+        with self._reading:
+            pinned = self._loads and not begun
+            if not (opened := self._first_load if pinned else self._saver.open()):
+                return None
+            kind, file = opened
+            with contextlib.nullcontext() if pinned else file:
+                file.seek(0)
+                while chunk := file.read(_CHUNK_BYTES):
+                    line.send(chunk)
+        return kind
+
+
+class Member:
+    """A rank other than 0. What it reports, logs, saves and returns does not count."""
+
+    def __init__(self, stage: Stage, wire: Wire, study: TrialStudy, assignment: Assignment, gang: Gang) -> None:
+        self._stage, self._wire, self._study, self._attempt = stage, wire, study, assignment.attempt
+        self._line, self._asking = gang.lines[0], threading.Lock()
+        self._loads, self._saves = itertools.count(), 0
+        self.begun = False
+        self._scratch = stage.attempt_scratch(self._attempt)
+        self.current: context.Current
+
+    def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
+        stage, attempt = self._stage, self._attempt
+        try:
+            claim: Claim = self._receive("begin the trial")
+            self._claim = claim
+            attempt.number = claim.number
+            self._wire.send(Claimed(claim.number, 0))
+            self.current = describe(stage, attempt, claim)
+            seed_generators(claim.seed)
+            trial = _MemberTrial(self, self._study, stage.run.study * TRIALS_PER_STUDY + claim.number)
+            with context.running_as(self, self._scratch):
+                context.call_objective(objective, trial)
+            ending = Ending("complete")
+        except optuna.TrialPruned:
+            ending = Ending("pruned")
+        except BaseException as error:
+            return endings.printed(endings.of_objective(error, stage, bool(attempt.cards), catch))
+        with contextlib.suppress(OSError):
+            self._line.send(None)
+            self._line.poll(_MEMBER_LINGER_SECONDS)
+        return ending
+
+    def _receive(self, awaited: str) -> Any:
+        try:
+            if not self._line.poll(_QUIET_SECONDS):
+                with _showing(self._wire, f"waiting for rank 0 to {awaited}"):
+                    self._line.poll(None)
+            return self._line.recv()
+        except (OSError, EOFError):
+            raise Released from None
+
+    def ask(self, *request: object, awaited: str = "answer", into: IO[bytes] | None = None) -> Any:
+        with self._asking:
+            with contextlib.suppress(OSError):
+                self._line.send(request)
+            while isinstance(reply := self._receive(awaited), bytes) and into:
+                into.write(reply)
+        succeeded, result = reply
+        if not succeeded:
+            raise exceptions.unpack(result[0], result[1], traceback="")
+        return result
+
+    def log(self, step: int, metric: str, value: bytes) -> None:
+        pass
+
+    def save(self, state: object, path: Path | None) -> None:
+        self._saves, self.begun = self._saves + 1, True
+
+    def load(self) -> Any:
+        """From rank 0, since this host may not see where the checkpoint lies."""
+        loads, begun, self.begun = next(self._loads), self.begun, True
+        if self._stage.run.scheduler and not loads:
+            seed_anew(self._claim)
+        os.makedirs(self._scratch, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self._scratch) as file:
+            kind = self.ask("checkpoint", loads, self._saves, begun, awaited="save", into=file)
+            file.seek(0)
+            return kind and checkpoint_files.read(file, kind, lambda: Path(tempfile.mkdtemp(dir=self._scratch)))
+
+
+class _MemberTrial(optuna.Trial):
+    def __init__(self, member: Member, study: TrialStudy, trial_id: int) -> None:
+        self.study, self.storage, self._trial_id = study, study._storage, trial_id
+        self._member, self._decisions = member, itertools.count()
+
+    @property
+    def number(self) -> int:
+        return self._trial_id % TRIALS_PER_STUDY
+
+    def report(self, value: float, step: int) -> None:
+        self._member.begun = True
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        self._member.ask("attr", key, value)
+
+    def should_prune(self) -> bool:
+        self._member.begun = True
+        return bool(self._member.ask("decision", next(self._decisions), awaited="call should_prune"))
+
+
+def _forwarded(name: str, original: object) -> object:
+    if isinstance(original, property):
+        return property(lambda self: self._member.ask("get", name))
+    return lambda self, *args, **kwargs: self._member.ask("call", name, args, kwargs)
+
+
+for _name, _original in vars(optuna.Trial).items():
+    if not _name.startswith("_") and _name not in vars(_MemberTrial):
+        setattr(_MemberTrial, _name, _forwarded(_name, _original))

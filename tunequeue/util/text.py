@@ -1,0 +1,75 @@
+"""Text for people: counts, sizes and times, and users' own text made safe to show."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECRET_IN_URL = re.compile(r"(://[^:/@\s]*:)\S*(@)|(password=)[^&\s]*")
+
+
+def plain(value: object, keep: str = "") -> str:
+    """Spell out control characters, apart from those in `keep`, so that they cannot steer a terminal."""
+    return _CONTROLS.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], str(value))
+
+
+def without_password(text: str) -> str:
+    return _SECRET_IN_URL.sub(lambda m: f"{m[1] or m[3]}***{m[2] or ''}", text)
+
+
+def without_login(url: str) -> str:
+    """A Redis URL with only its address left. It may be mistyped, so its password may be anywhere."""
+    scheme = found[0] if (found := re.match(r"\w+://", url)) else ""
+    login, _, address = url.removeprefix(scheme).rpartition("@")
+    if "?" in login or address.startswith(":"):
+        return f"{scheme}***"
+    return f"{scheme}{'***@' if login else ''}{address.partition('?')[0]}"
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A question that offers the choices closest to a mistyped word, or nothing."""
+    close = difflib.get_close_matches(word, list(choices), n=3)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def slug(name: str) -> str:
+    """The part of a name that is safe in a path, a queue's name or a job's id."""
+    return re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40] or "unnamed"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def gib(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+    return f"{minutes // 60} h {minutes % 60} min"
+
+
+def short(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else plain(value)
+
+
+def assignments(values: dict[str, object]) -> str:
+    return ", ".join(f"{plain(name)}={short(value)}" for name, value in values.items())
+
+
+def trials_on(trials: list[dict[str, Any]], own_study: str | None = None) -> str:
+    """The trials on a GPU or a CPU, as `status` lists them, with their study's name unless it is our own."""
+    phrases: Counter[str] = Counter()
+    for trial in trials:
+        name = "a trial" if trial["number"] is None else f"trial {trial['number']}"
+        name += "" if trial.get("rank") is None else f" rank {trial['rank']}"
+        study = "" if trial["study"] == own_study else f" of {trial['study']!r}"
+        phrases[f"{name}{study} ({trial['doing'] or duration(trial['seconds'])})"] += 1
+    return ", ".join(p if n == 1 else p.replace("a trial", f"{n} trials", 1) for p, n in sorted(phrases.items()))

@@ -1,0 +1,213 @@
+"""A worker's GPUs: finding them, watching who is on them, and setting sick ones aside."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import psutil
+
+from tunequeue.model import Card, Usage
+from tunequeue.policy import devices, packing
+from tunequeue.util import processes
+from tunequeue.worker.config import Config
+from tunequeue.worker.gpu import lock, nvml
+
+T = TypeVar("T")
+log = logging.getLogger("tunequeue")
+
+_ANSWER_SECONDS, _START_SECONDS = 3, 20  # without persistence mode, NVML's start takes seconds for each GPU
+_SET_ASIDE_SECONDS = 600
+_LOAD_SECONDS = 1  # NVML's utilization is an average over up to this long
+_SILENT = "NVML does not answer for it"
+
+
+class Occupant(Protocol):
+    """An attempt of ours, or a process that is kept for the next one."""
+
+    usage: Usage
+    had_neighbour: bool
+
+    def pids(self) -> set[int]: ...
+
+
+def _in_thread(action: Callable[..., T], *args: object) -> "asyncio.Future[T]":
+    """A thread of its own, which the worker can abandon: a hung call cannot be cancelled."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(action(*args))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+async def _within(seconds: float, future: "asyncio.Future[T]", otherwise: T) -> T:
+    await asyncio.wait([future], timeout=seconds)
+    return future.result() if future.done() else otherwise
+
+
+def _is_mps_server(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).name().startswith("nvidia-cuda-mps")
+    return False
+
+
+def _has_loaded_cuda(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return b"/libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes()
+    return False
+
+
+class _Gpu:
+    def __init__(self, card: Card, handle: Any, on_change: Callable[[], None]) -> None:
+        self.card, self.handle = card, handle
+        self.turn = lock.Turn(card.uuid, on_change)
+        self.company = devices.Company()
+        self.lock = asyncio.Lock()
+        self.query: asyncio.Future[devices.Reading] | None = None
+        self.blamed, self.blamed_until = "", 0.0
+        self.recent_pids: set[int] = set()
+        self._holding_since: dict[Occupant, float] = {}
+
+    def training(self, occupants: Collection[Occupant]) -> int:
+        """How many of them the card's utilization speaks for. Short trials may never report."""
+        now = time.monotonic()
+        self._holding_since = {o: self._holding_since.get(o, now) for o in occupants if o.usage.gpu_mib}
+        return sum(o.usage.warm or now - self._holding_since.get(o, now) >= _LOAD_SECONDS for o in occupants)
+
+
+class Gpus:
+    def __init__(self, occupants: Callable[[str], list[Occupant]], on_change: Callable[[], None]) -> None:
+        self.problem = ""
+        self.callers: Collection[int] = ()  # scripts that wait for their runs, and may hold a CUDA context
+        self._occupants, self._on_change = occupants, on_change
+        self._gpus: dict[str, _Gpu] = {}
+        self._ids_match = False
+
+    @property
+    def cards(self) -> list[Card]:
+        return [gpu.card for gpu in self._gpus.values()]
+
+    def card(self, uuid: str) -> Card:
+        return self._gpus[uuid].card
+
+    async def discover(self, config: Config) -> None:
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        found = nvml.Inventory()
+        if setting is None or setting.strip() not in ("", "-1", "NoDevFiles"):
+            count, self.problem = await _within(_START_SECONDS, _in_thread(nvml.start), (0, "NVML does not answer"))
+            queries = [
+                _within(2 * _ANSWER_SECONDS, _in_thread(nvml.inspect, i), nvml.unusable(i, _SILENT))
+                for i in range(count)
+            ]
+            for part in await asyncio.gather(*queries):
+                found.cards += part.cards
+                found.parents |= part.parents
+                found.handles |= part.handles
+        cards = devices.visible_devices(setting, nvml.in_cuda_order(found) if setting else found.cards, found.parents)
+        if found.cards and not cards:
+            self.problem = f"CUDA_VISIBLE_DEVICES={setting} names none of this host's GPUs"
+        if config.devices is not None:
+            cards = devices.chosen_devices(config.devices, cards, self.problem)
+        self._gpus = {card.uuid: _Gpu(card, found.handles.get(card.uuid), self._on_change) for card in cards}
+        for card in cards:
+            if card.fault:
+                log.warning("GPU %s is set aside: %s.", card.label, card.fault)
+        await self.refresh(self._gpus)
+
+    async def refresh(self, uuids: Collection[str] | None = None) -> None:
+        chosen = [self._gpus[uuid] for uuid in (self._gpus if uuids is None else uuids)]
+        await asyncio.gather(*(self._refresh(gpu) for gpu in chosen if gpu.handle))
+
+    async def _refresh(self, gpu: _Gpu) -> None:
+        async with gpu.lock:
+            # A trial that starts or ends during the reading is ours all the same.
+            before = {occupant: occupant.pids() for occupant in self._occupants(gpu.card.uuid)}
+            stuck = gpu.query is not None and not gpu.query.done()
+            if not (gpu.query and stuck):
+                gpu.query = _in_thread(nvml.read, gpu.handle)
+            reading = await _within(0 if stuck else _ANSWER_SECONDS, gpu.query, devices.Reading(fault=_SILENT))
+            after = {occupant: occupant.pids() for occupant in self._occupants(gpu.card.uuid)}
+            self._take_in(gpu, reading, {o: before.get(o, set()) | after.get(o, set()) for o in before | after})
+
+    def _take_in(self, gpu: _Gpu, reading: devices.Reading, trees: dict[Occupant, set[int]]) -> None:
+        card, ours = gpu.card, set[int]().union(*trees.values())
+        self._ids_match |= not ours.isdisjoint(reading.compute.keys() - gpu.company.strangers)
+        # The driver lists a process for a moment after it has ended.
+        gone, gpu.recent_pids = gpu.recent_pids - ours, ours | (gpu.recent_pids & reading.compute.keys())
+        known = ours | (gone & reading.compute.keys())
+        harmless = self._harmless(reading, reading.compute.keys() - known)
+        gpu.company = devices.company(
+            reading, card.memory_mib, gpu.company, ours=known, harmless=harmless, ids_match=self._ids_match
+        )
+        for occupant, pids in trees.items():
+            mib = devices.held_mib(reading, gpu.company, pids, len(trees), self._ids_match)
+            occupant.usage.gpu_mib = max(occupant.usage.gpu_mib, mib)
+            occupant.had_neighbour |= bool(gpu.company.neighbour)
+
+        fault = reading.fault or (gpu.blamed if time.monotonic() < gpu.blamed_until else "")
+        if fault != card.fault:
+            log.warning("GPU %s is %s.", card.label, f"set aside: {fault}" if fault else "back in use")
+        room = packing.room_for(card.room_for, gpu.training(trees), reading.utilization)
+        before = (card.fault, bool(card.neighbour), card.room_for)
+        card.fault, card.neighbour, card.room_for = fault, gpu.company.neighbour, room
+        card.used_mib, card.utilization, card.exclusive = (reading.used_mib, reading.utilization, reading.exclusive)
+        card.foreign_mib = gpu.company.foreign_mib
+        if before != (card.fault, bool(card.neighbour), card.room_for):
+            self._on_change()
+
+    def _harmless(self, reading: devices.Reading, others: set[int]) -> set[int]:
+        """A waiting script holds a CUDA context and computes nothing. So may a template, by importing a library."""
+        idle = {*self.callers, *processes.children(os.getpid())} if others else set()
+        harmless = {pid for pid in others if pid in idle or _is_mps_server(pid)}
+        if not self._ids_match and (unseen := [pid for pid in others if not psutil.pid_exists(pid)]):
+            harmless.update(devices.bare_contexts(reading, unseen, sum(map(_has_loaded_cuda, idle))))
+        return harmless
+
+    def is_lost(self, uuid: str) -> bool:
+        """A card that NVML is merely silent about may well be training still."""
+        return self.card(uuid).fault not in ("", _SILENT, self._gpus[uuid].blamed)
+
+    def blame(self, uuid: str, reason: str) -> None:
+        gpu = self._gpus[uuid]
+        gpu.blamed = gpu.card.fault = f"{reason} (it is tried again after ten minutes)"
+        gpu.blamed_until = time.monotonic() + _SET_ASIDE_SECONDS
+        log.warning("GPU %s is set aside: %s.", gpu.card.label, gpu.blamed)
+
+    def take_turns(self, active: bool, width: int, drained: Collection[str]) -> None:
+        """`active`: some run uses GPUs. `width`: the most cards that a waiting trial needs, or 0."""
+        all_turns = {uuid: gpu.turn for uuid, gpu in self._gpus.items()}
+        for uuid, gpu in self._gpus.items():
+            usable = not gpu.card.fault and gpu.card.label not in drained
+            due = lock.is_due(uuid, all_turns, width)
+            if not self._occupants(uuid) and (due or not (active and usable) or (gpu.turn.waiting and not width)):
+                gpu.turn.release()
+                due = False
+            if active and usable and (width or not gpu.card.away):
+                gpu.turn.seek()
+            gpu.card.away = active and usable and (due or not gpu.turn.held)
+            if not active:
+                gpu.card.room_for = 1
+
+    def claim(self, uuid: str) -> bool:
+        """Whether it is our turn on the card, as a trial is about to start on it."""
+        gpu = self._gpus[uuid]
+        gpu.turn.seek()
+        gpu.turn.used |= gpu.turn.held
+        return gpu.turn.held and not gpu.card.away
+
+    def memory_fraction(self, uuid: str, share: float) -> float:
+        card = self.card(uuid)
+        return math.floor(1e4 * share * (card.memory_mib - card.foreign_mib) / card.memory_mib) / 1e4

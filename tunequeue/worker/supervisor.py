@@ -1,0 +1,280 @@
+"""One attempt on this worker, from its job to the commit of its verdict."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from tunequeue.forkserver import protocol
+from tunequeue.forkserver.handle import Template, TrialProcess, describe_exit
+from tunequeue.model import Attempt, Pool, Run, Usage, Worker
+from tunequeue.policy import fit
+from tunequeue.policy.demand import serves
+from tunequeue.policy.outcomes import Circumstances, Ending, judge
+from tunequeue.store import logs, ops
+from tunequeue.util import processes
+from tunequeue.util.text import duration, plain
+from tunequeue.worker import watchdog
+from tunequeue.worker.collector import Collector
+from tunequeue.worker.gpu.monitor import Gpus
+from tunequeue.worker.runs import Runs
+
+T = TypeVar("T")
+log = logging.getLogger("tunequeue")
+
+_LOG_SECONDS = 0.5
+_EXIT_SECONDS = 60  # for exit hooks, such as a tracker's upload
+_DEATH_SECONDS = 20  # after a kill; beyond it, the template is no longer doing its job
+_STACK_SECONDS = 1
+_UNUSED_GPU_SECONDS = 3  # a shorter trial may have used its GPU between two readings
+_ORDINARY = ("complete", "pruned", "error", "caught", "timeout", "interrupted", "released")
+
+
+class Services(Protocol):
+    """What an execution needs of its daemon."""
+
+    record: Worker
+    gpus: Gpus
+    runs: Runs
+    collector: Collector
+
+    async def call(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T: ...
+    async def beat(self) -> None: ...
+    def poke(self) -> None: ...
+
+
+class Execution:
+    def __init__(self, daemon: Services, attempt: Attempt, run: Run, predecessors: list["Execution"]) -> None:
+        """`predecessors` are disowned attempts, whose processes must be gone before this one starts."""
+        self.attempt, self.run = attempt, run
+        self.usage = Usage(doing="starting")
+        self.crowd, self.had_neighbour = 1, False
+        self.disowned = False
+        self.over = asyncio.Event()  # its processes are gone
+        self._daemon, self._predecessors = daemon, predecessors
+        self._template: Template | None = None
+        self._process: TrialProcess | None = None
+        self._ending: Ending | None = None
+        self._stays = False
+        self._deadline = self._began = float("inf")
+        self._woken = asyncio.Event()
+        self._watchdog = watchdog.Watchdog(run, self.usage, limited=attempt.index == 0)
+        self._overdue = ""
+        self._sending: asyncio.Task[None] | None = None
+        self.task = asyncio.create_task(self._execute())
+
+    def pids(self) -> set[int]:
+        return self._process.pids() if self._process else set()
+
+    def update(self, attempt: Attempt | None, pool: Pool) -> None:
+        """Act on the attempt's record, or on its being gone."""
+        if attempt is None or attempt.revoked:
+            self.disowned = True
+            self.end(Ending("interrupted", "it no longer owns its trial"))
+        elif attempt.stopped:
+            self.end(Ending("interrupted", "it was stopped"))
+        elif attempt.kill_at is not None and pool.now >= attempt.kill_at:
+            self.end(Ending("interrupted", "its run was interrupted"))
+        elif attempt.ends_at is not None and pool.now >= attempt.ends_at and not self._ending:
+            self.end(Ending("released"))
+        elif lost := [card for card in self.attempt.cards if self._daemon.gpus.is_lost(card)]:
+            self.end(Ending("gpu_fault", self._daemon.gpus.card(lost[0]).fault))
+        elif self._process and not self._ending and (overdue := self._watchdog.advance(pool.now, self.pids)):
+            self._overdue = overdue
+            self._woken.set()
+
+    def end(self, ending: Ending) -> None:
+        """The first cause counts. A result that has already come stands."""
+        self._ending = self._ending or ending
+        if self._process and not (self._stays or self.over.is_set()):
+            self._process.kill()
+            self._deadline = min(self._deadline, time.monotonic() + _DEATH_SECONDS)
+        self._woken.set()
+
+    async def _execute(self) -> None:
+        try:
+            await self._start()
+            if self._process:
+                await self._watch(self._process)
+        except OSError as error:  # out of processes, descriptors or scratch space
+            self.end(Ending("declined", f"it cannot start a process: {error}"))
+        self.over.set()
+        await self._commit(self._ending or self._death())
+
+    async def _unless_ended(self, waiting: Awaitable[object], seconds: float | None = None) -> None:
+        tasks = [asyncio.ensure_future(waiting), asyncio.ensure_future(self._woken.wait())]
+        await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        self._woken.clear()
+        for task in tasks:
+            task.cancel()
+
+    async def _start(self) -> None:
+        daemon, attempt = self._daemon, self.attempt
+        for predecessor in self._predecessors:
+            await predecessor.over.wait()
+        if not all([daemon.gpus.claim(card) for card in attempt.cards]):  # noqa: C419 (each must be sought)
+            return self.end(Ending("interrupted", "another pool has its turn on the GPU"))
+        template = self._template = daemon.runs.template(
+            self.run, [card.uuid for card in daemon.gpus.cards if attempt.cards and not card.fault]
+        )
+        if not template.settled.is_set():
+            self.usage.doing = "importing the run's libraries, and running its setup"
+            await self._unless_ended(template.settled.wait())
+        process = await daemon.runs.reuse(attempt)
+        if not process:  # a neighbour may have come since the dispatcher looked
+            await daemon.gpus.refresh(attempt.cards)
+            for card in map(daemon.gpus.card, attempt.cards):
+                if card.fault or (card.neighbour and (card.exclusive or not daemon.record.use_active_gpu)):
+                    self.end(Ending("interrupted", f"GPU {card.label} is no longer free"))
+        if template.closing and not self._ending:
+            await template.gone.wait()
+            self._ending = template.failure
+        if self._ending:
+            return daemon.runs.keep(process, attempt) if process else None
+
+        self._process = process or template.fork()
+        self._process.on_message = self._on_message
+        self._process.printed.mark = f"[rank {attempt.index}] ".encode() if attempt.rank else b""
+        self.usage.doing = ""
+        limited = attempt.cards and attempt.share < 1 and self.run.gpus != "auto"
+        fraction = daemon.gpus.memory_fraction(attempt.cards[0], attempt.share) if limited else 1
+        self._process.channel.send(
+            protocol.Assignment(msgspec.structs.replace(template.order, run=self.run), attempt, fraction)
+        )
+        return None
+
+    def _on_message(self, message: protocol.Message) -> None:
+        match message:
+            case protocol.Claimed(number, spent):
+                self.attempt.number, self._began = number, time.monotonic()
+                self._watchdog.begin_trial(spent)
+            case protocol.Reported():
+                self._watchdog.reported()
+            case protocol.Waiting(reason, holds_run):
+                self.usage.doing, self.usage.holds_run = reason, holds_run
+                self._daemon.poke()
+            case protocol.Ended(ending, stays) if not self._ending:
+                self._ending, self._stays = ending, stays
+                self._deadline = time.monotonic() + _EXIT_SECONDS
+                self._woken.set()
+
+    async def _watch(self, process: TrialProcess) -> None:
+        killed = False
+        while not (process.gone.is_set() or self._stays):
+            await self._unless_ended(process.gone.wait(), _LOG_SECONDS)
+            if self._overdue and not self._ending:
+                self.end(Ending("timeout", self._overdue, await self._stack(process)))
+            if time.monotonic() > self._deadline:
+                if killed:
+                    process.template.close(force=True)
+                process.kill()
+                killed, self._deadline = True, time.monotonic() + _DEATH_SECONDS
+            if not (process.gone.is_set() or self._stays):
+                self._background(process)
+        process.output.drain()
+        process.printed.add(b"")
+        self.over.set()
+        if self._sending:
+            await self._sending
+        await self._report_progress(process)
+        if self._stays:
+            self._daemon.runs.keep(process, self.attempt)
+
+    def _background(self, process: TrialProcess) -> None:
+        """Redis may be away, and the process must be watched all the same."""
+        if self._sending is None or self._sending.done():
+            self._sending = asyncio.create_task(self._report_progress(process))
+
+    async def _report_progress(self, process: TrialProcess) -> None:
+        if self.attempt.number is not None and (piece := process.printed.take()):
+            await self._daemon.call(logs.append, self.run.study, self.attempt, piece)
+        if self._watchdog.idle > watchdog.IDLE_SECONDS:
+            idle, self._watchdog.idle = duration(self._watchdog.idle), 0
+            advice = "It may be stuck; stall_timeout= ends such trials."
+            await self._note("idle", f"Trial {self.attempt.number} has used no CPU for {idle}. {advice}")
+
+    async def _stack(self, process: TrialProcess) -> str:
+        if process.stack_file.exists():  # its handler is in place
+            processes.send_signal(process.pid, protocol.STACK_SIGNAL)
+        text, deadline = "", time.monotonic() + _STACK_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+            with contextlib.suppress(OSError):
+                before, text = text, process.stack_file.read_text(errors="replace")
+                if text and text == before:
+                    break
+        lines = [line for line in text.splitlines() if "/tunequeue/trial/" not in line and '"<string>"' not in line]
+        process.printed.add("\n".join(["", f"[tunequeue: {self._overdue}]", *lines, ""]).encode())
+        return "\n".join(lines)
+
+    def _death(self) -> Ending:
+        assert self._process
+        code, piece = self._process.exit_code, self._process.printed.take()
+        printed = bytes(piece).decode(errors="replace")[-2000:] if piece else ""  # only if it had no trial yet
+        if code is None:
+            return Ending("lost", "its template process died")
+        if code == -signal.SIGTERM and self._daemon.record.leaving:
+            return Ending("interrupted", "its job was told to end")
+        return Ending("crashed" if code < 0 else "error", f"its process {describe_exit(code)}", printed)
+
+    async def _commit(self, ending: Ending) -> None:
+        daemon, attempt, usage = self._daemon, self.attempt, self.usage
+        usage.gpu_mib = max(usage.gpu_mib, ending.gpu_mib)
+        if attempt.cards and ending.kind in ("error", "caught", "crashed"):
+            await daemon.gpus.refresh(attempt.cards)
+            if lost := [card for card in attempt.cards if daemon.gpus.is_lost(card)]:
+                ending = Ending("gpu_fault", daemon.gpus.card(lost[0]).fault)
+        if ending.kind == "gpu_fault" and not any(map(daemon.gpus.is_lost, attempt.cards)):
+            for card in attempt.cards:
+                daemon.gpus.blame(card, ending.message.splitlines()[0][:200])
+        died = self._template if ending.kind == "lost" else self._process  # one template's death ends many
+        daemon.runs.note_start(self.run, ending, attempt.number is not None, died)
+        if ending.kind in ("declined", "gpu_fault") or attempt.number is None:
+            await daemon.beat()  # the dispatcher must hear why first, or it would send the same work again
+        await self._add_notes(ending)
+        if attempt.rank and ending.message:
+            ending = msgspec.structs.replace(ending, message=f"rank {attempt.index}: {ending.message}")
+
+        verdict = judge(ending, attempt, Circumstances() if ending.kind in _ORDINARY else await self._circumstances())
+        if await daemon.call(ops.finish, attempt, ending, verdict, usage):
+            daemon.collector.add(self.run.study)
+        if attempt.number is not None and (ending.message or not attempt.index):
+            what = verdict.outcome or f"goes on ({ending.kind})"
+            detail = plain(f": {ending.message.splitlines()[0][:200]}" if ending.message else "")
+            log.info("Trial %d of %r: %s%s", attempt.number, self.run.study_name, what, detail)
+
+    async def _circumstances(self) -> Circumstances:
+        pool, run = await self._daemon.call(ops.snapshot), self.run
+        rivals = [
+            card.memory_mib
+            for worker in pool.workers
+            for card in worker.cards
+            if serves(worker, run) and not card.fault and fit.has_labels(fit.Seat(worker, card), run.where)
+        ]
+        return Circumstances(
+            history=await self._daemon.call(ops.history, self.attempt.id),
+            crowd=self.crowd,
+            had_neighbour=self.had_neighbour,
+            card_mib=min((self._daemon.gpus.card(card).memory_mib for card in self.attempt.cards), default=0),
+            largest_card_mib=max(rivals, default=0),
+        )
+
+    async def _add_notes(self, ending: Ending) -> None:
+        cards = [self._daemon.gpus.card(card) for card in self.attempt.cards]
+        measurable = cards and all(card.used_mib is not None for card in cards)
+        long_enough = time.monotonic() - self._began > _UNUSED_GPU_SECONDS
+        if ending.kind in ("complete", "pruned") and measurable and long_enough and not self.usage.gpu_mib:
+            advice = "Move the model to tunequeue.current().device, or give gpus=0."
+            await self._note("unused", f"Trial {self.attempt.number} held a GPU and never used it. {advice}")
+        if self._process and (reason := self._process.template.fresh_because):
+            where = self._daemon.record.name
+            await self._note("fresh", f"Trials on {where} start from fresh interpreters, which is slower: {reason}.")
+
+    async def _note(self, topic: str, text: str) -> None:
+        if topic not in self.run.notes:
+            await self._daemon.call(ops.steer, self.run.id, "note", topic=topic, text=text)
