@@ -15,19 +15,19 @@ import tunequeue
 
 
 def totals(worker, client):
-    """In milliseconds, but for the page faults. A trial that has ended counts with its template's children."""
-    (template,) = worker.children()
-    own, info = template.cpu_times(), client.info("cpu")
+    """In milliseconds, but for the page faults. A trial that has ended counts with its fork server's children."""
+    (server,) = worker.children()
+    own, info = server.cpu_times(), client.info("cpu")
     user, system = own.children_user, own.children_system
-    faults = int(Path(f"/proc/{template.pid}/stat").read_text().rpartition(")")[2].split()[8])
-    for trial in template.children():
+    faults = int(Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()[8])
+    for trial in server.children():
         with contextlib.suppress(psutil.Error):
             times = trial.cpu_times()
             user, system = user + times.user, system + times.system
     seconds = {
         "Trial: Python": user,
         "Trial: kernel": system,
-        "Template": own.user + own.system,
+        "Fork server": own.user + own.system,
         "Worker": sum(worker.cpu_times()[:2]),
         "Redis": info["used_cpu_user"] + info["used_cpu_sys"],
     }

@@ -67,12 +67,12 @@ def _answers(url):
 def worker(url, slots):
     """Yields the process of a worker that has joined the pool."""
     from tunequeue.store import ops
-    from tunequeue.store.client import Link
+    from tunequeue.store.client import Store
 
     command = [sys.executable, "-m", "tunequeue", "worker", "--url", url, "--cpu-slots", slots, "--grace", 0]
-    link = Link(url)
+    store = Store(url)
     with tempfile.TemporaryFile("w+") as log, running(command, env=environment(), stderr=log) as process:
-        wait_for(lambda: process.poll() is not None or ops.snapshot(link).workers, "the worker to join")
+        wait_for(lambda: process.poll() is not None or ops.snapshot(store).workers, "the worker to join")
         if process.poll() is not None:
             log.seek(0)
             raise RuntimeError(f"The worker did not start:\n{log.read()}")

@@ -64,4 +64,4 @@ def pool(lab, shared_lab):
     yield lab
     print(shared_lab.logs())
     for run in lab.snapshot().runs:
-        lab.link.call("steer", run=run.id, action="interrupt", grace=0)
+        lab.store.call("steer", run=run.id, action="interrupt", grace=0)

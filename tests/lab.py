@@ -25,7 +25,7 @@ from gates import Board, eventually
 import tunequeue
 from tunequeue.local.server import find_server
 from tunequeue.store import ops
-from tunequeue.store.client import Link
+from tunequeue.store.client import Store
 
 TESTS = Path(__file__).parent
 redis_server = functools.cache(find_server)
@@ -180,11 +180,11 @@ class Lab:
         return self.redis.url
 
     @functools.cached_property
-    def link(self):
-        return Link(self.url).hurried()
+    def store(self):
+        return Store(self.url).no_retry()
 
     def snapshot(self):
-        return ops.snapshot(self.link)
+        return ops.snapshot(self.store)
 
     def gpus(self, count, memory_mib=24576):
         return Gpus(self.new_folder("gpus"), count, memory_mib)

@@ -25,9 +25,9 @@ class RemoteTraceback(Exception):
     """The text of a traceback from a worker, chained as the cause of the exception it belongs to."""
 
 
-class Vacate(BaseException):
+class Preempted(BaseException):
     """Ends an attempt whose trial goes on later. Not an `Exception`, so that objectives let it through."""
 
 
-class Released(Vacate):
+class Released(Preempted):
     """Ends a rank because another rank of its gang has ended."""

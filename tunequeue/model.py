@@ -6,7 +6,7 @@ import msgspec
 
 from tunequeue.schedulers.pbt.decisions import PBT, Member
 
-Gpus = float | Literal["auto"]
+GpuRequest = float | Literal["auto"]
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -61,7 +61,7 @@ class History(Record):
     overflows: int = 0
 
 
-class Run(Record, kw_only=True):
+class RunRecord(Record, kw_only=True):
     id: str
     study: int
     study_name: str
@@ -83,7 +83,7 @@ class Run(Record, kw_only=True):
     target: str = ""  # this and `best` as text, since Lua would round them
     patience: int | None = None
     scheduler: PBT | None = None
-    gpus: Gpus | None = None
+    gpus: GpuRequest | None = None
     gpu_memory_mib: int = 0
     processes: int = 1
     cpus: int | None = None
@@ -144,7 +144,7 @@ class Attempt(Record, kw_only=True):
     number: int | None = None  # set once it has a trial
     started: float = 0
     saves: bool = False  # its trial has a checkpoint
-    vacate: bool = False  # give up the slot at the next save
+    preempt: bool = False  # give up the slot at the next save
     kill_at: float | None = None
     stopped: bool = False
     revoked: Literal["", "lost", "left", "finished"] = ""  # why it may no longer write
@@ -218,18 +218,18 @@ class Worker(Record, kw_only=True):
     problem: str = ""  # why it has no GPUs, where it should have some
     leaving: bool = False
     declined: dict[str, Decline] = {}
-    blind_to: list[str] = []  # runs whose folder it cannot see
+    unseen_folders: list[str] = []  # runs whose folder it cannot see
     usage: dict[str, Usage] = {}
 
 
-class Pool(Record, kw_only=True):
+class PoolSnapshot(Record, kw_only=True):
     """Everything that is going on, at one instant."""
 
     now: float = 0
     real_time: float = 0
     size: int = 0  # its workers, also where they are not listed
     workers: list[Worker] = []
-    runs: list[Run] = []
+    runs: list[RunRecord] = []
     attempts: list[Attempt] = []
     expired: list[str] = []  # workers whose lease has run out
     drained: list[str] = []  # NAME or NAME:GPU

@@ -132,7 +132,9 @@ def _is_explained(trial: FrozenTrial, events: list[dict], evidence: Evidence) ->
     died = trial.datetime_complete.timestamp()
     if "went down under it" in trial.user_attrs["tunequeue:error"]:
         meanwhile = [blow for blow in evidence.blows if blow.start <= died and born <= blow.end + _DYING_SECONDS]
-        losses = [b for b in meanwhile if b.action in ("kill", "lose") and b.target in ("template", "worker", "host")]
+        losses = [
+            b for b in meanwhile if b.action in ("kill", "lose") and b.target in ("fork server", "worker", "host")
+        ]
         return len(losses) >= _LOSSES_TO_FAIL
     # A process that was killed before it could write to the record may have been this trial's.
     others = {event["pid"] for event in evidence.events} - {event["pid"] for event in events}

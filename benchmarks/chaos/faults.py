@@ -43,7 +43,7 @@ def _children(parents: list[psutil.Process]) -> list[psutil.Process]:
 
 
 def _is_python(process: psutil.Process) -> bool:
-    """As opposed to a trial's detached child, which a template or worker has adopted."""
+    """As opposed to a trial's detached child, which a fork server or worker has adopted."""
     try:
         return any("tunequeue" in word for word in process.cmdline())
     except psutil.NoSuchProcess:
@@ -103,7 +103,7 @@ class Injector:
 
     def _candidates(self, target: str) -> list[psutil.Process]:
         found = [service.process for service in self._services(target)]
-        for _ in range({"template": 1, "trial": 2}.get(target, 0)):
+        for _ in range({"fork server": 1, "trial": 2}.get(target, 0)):
             found = list(filter(_is_python, _children(found)))
         return found
 

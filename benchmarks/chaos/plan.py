@@ -21,8 +21,8 @@ class Kind(NamedTuple):
 KINDS = (
     Kind("kill", "trial", 380),
     Kind("freeze", "trial", 230, (0.05, 0.6)),
-    Kind("kill", "template", 45),
-    Kind("freeze", "template", 70, (0.05, 1)),
+    Kind("kill", "fork server", 45),
+    Kind("freeze", "fork server", 70, (0.05, 1)),
     Kind("kill", "worker", 30),
     Kind("terminate", "worker", 10),
     Kind("freeze", "worker", 60, (0.05, 1)),

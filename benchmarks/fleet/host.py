@@ -11,23 +11,23 @@ import uuid
 from unittest import mock
 
 from fleet.timeline import sleep_until
-from fleet.trial import Template
+from fleet.trial import ForkServer
 from tunequeue.model import Card
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.journal import Journal
-from tunequeue.optuna_ext.replay import Replica
-from tunequeue.store.client import Link
+from tunequeue.optuna_ext.replay import ReplayedStudy
+from tunequeue.store.client import Store
 from tunequeue.worker import daemon, host
 from tunequeue.worker.config import Config
-from tunequeue.worker.gpu.monitor import Gpus
-from tunequeue.worker.supervisor import Execution
+from tunequeue.worker.gpu.monitor import GpuMonitor
+from tunequeue.worker.supervisor import AttemptSupervisor
 
 
 def _nothing(*_, **__):
     return 0
 
 
-class _Gpus(Gpus):
+class _Gpus(GpuMonitor):
     def __init__(self, count, *arguments):
         super().__init__(*arguments)
         self._cards = [Card(uuid=f"GPU-{uuid.uuid4()}", label=str(i), memory_mib=81920) for i in range(count)]
@@ -42,7 +42,7 @@ class _Gpus(Gpus):
     async def discover(self, config):
         pass
 
-    def take_turns(self, *_):
+    def share_with_other_pools(self, *_):
         for card in self._cards:  # a real card's load changes from beat to beat, and the worker's record with it
             card.utilization = random.randint(90, 100)
 
@@ -59,13 +59,13 @@ async def _inline(function, /, *arguments, **keywords):
 
 def _count_calls(timeline):
     """Notes, when the window closes, the calls of each operation within it and the bytes that they brought."""
-    calls, received, call, fetch = collections.Counter(), collections.Counter(), Link.call, Journal._fetch
+    calls, received, call, fetch = collections.Counter(), collections.Counter(), Store.call, Journal._fetch
 
-    def counted(link, op, *raw, **arguments):
+    def counted(store, op, *raw, **arguments):
         opens, closes = timeline.window
         counts = opens <= time.monotonic() < closes
         calls[op] += counts
-        reply = call(link, op, *raw, **arguments)
+        reply = call(store, op, *raw, **arguments)
         received[op] += counts * (len(reply.json) + sum(map(len, reply.raw)))
         return reply
 
@@ -82,36 +82,36 @@ def _count_calls(timeline):
         sleep_until(timeline.window[1])
         timeline.note("calls", [dict(calls), dict(received)])
 
-    Link.call, Journal._fetch = counted, fetched
+    Store.call, Journal._fetch = counted, fetched
     threading.Thread(target=note, daemon=True).start()
 
 
 def serve(index, url, study_id, timeline, options):
     """The whole life of a forked process, which is ended by a kill."""
-    template = Template(Link(url), study_id, timeline, options.trial_seconds, options.reports)
+    server = ForkServer(Store(url), study_id, timeline, options.trial_seconds, options.reports)
     threads = concurrent.futures.ThreadPoolExecutor(options.gpus)
 
-    async def execute(execution):
-        timeline.note("placed", execution.attempt.cards[0])
-        execution.usage.doing, execution.usage.gpu_mib = "", 40000
-        ending = await asyncio.wrap_future(threads.submit(template.perform, execution.attempt))
-        execution.over.set()
-        timeline.note("freed", execution.attempt.cards[0])
-        await execution._commit(ending)
+    async def execute(supervisor):
+        timeline.note("placed", supervisor.attempt.cards[0])
+        supervisor.usage.doing, supervisor.usage.gpu_mib = "", 40000
+        ending = await asyncio.wrap_future(threads.submit(server.perform, supervisor.attempt))
+        supervisor.over.set()
+        timeline.note("freed", supervisor.attempt.cards[0])
+        await supervisor._commit(ending)
 
     replaced = [
-        (Execution, "_execute", execute),
-        (daemon, "Gpus", functools.partial(_Gpus, options.gpus)),
-        (host, "sweep", _nothing),
+        (AttemptSupervisor, "_execute", execute),
+        (daemon, "GpuMonitor", functools.partial(_Gpus, options.gpus)),
+        (host, "kill_leftovers", _nothing),
         (daemon.Daemon, "_gpu_loop", _for_ever),
         # Entries are fetched and then dropped: in a real pool, a thousand cores share the work of applying them.
         (entries, "decode", _nothing),
-        (Replica, "apply", _nothing),
+        (ReplayedStudy, "apply", _nothing),
     ]
     if index:  # passing each call to a thread costs more than the call; only the dispatcher makes long ones
         replaced.append((asyncio, "to_thread", _inline))
     for owner, attribute, replacement in replaced:
         mock.patch.object(owner, attribute, replacement).start()  # which fails if the name has moved
     _count_calls(timeline)
-    worker = daemon.Daemon(Link(url), Config(name=f"host{index}", cpu_slots=0), released=lambda: False)
+    worker = daemon.Daemon(Store(url), Config(name=f"host{index}", cpu_slots=0), released=lambda: False)
     asyncio.run(worker.serve(lambda: timeline.note("joined", index), None))

@@ -14,7 +14,7 @@ from fleet.timeline import sleep_until
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.entries import Op
 from tunequeue.optuna_ext.journal import Fence, Journal
-from tunequeue.optuna_ext.shared import Shared
+from tunequeue.optuna_ext.shared import SharedObject
 from tunequeue.policy.outcomes import Ending
 from tunequeue.store import ops
 
@@ -22,13 +22,13 @@ _PARAMETERS = 5
 _RANGE = entries.encode_distribution(FloatDistribution(0, 1))
 
 
-class Template:
+class ForkServer:
     """Follows the journal, so that a trial reads on from there, as a forked one does."""
 
-    def __init__(self, link, study_id, timeline, seconds, reports):
-        self._link, self._study_id, self._timeline = link, study_id, timeline
+    def __init__(self, store, study_id, timeline, seconds, reports):
+        self._store, self._study_id, self._timeline = store, study_id, timeline
         self._seconds, self._reports = seconds, reports
-        self._journal = Journal(link, study_id)
+        self._journal = Journal(store, study_id)
 
     def _fork(self):
         with self._journal.lock:
@@ -40,13 +40,13 @@ class Template:
 
     def perform(self, attempt):
         journal = self._fork()
-        sampler = Shared("sampler", self._link, self._study_id, self, RandomSampler)
-        pruner = Shared("pruner", self._link, self._study_id, self, MedianPruner)
+        sampler = SharedObject("sampler", self._store, self._study_id, self, RandomSampler)
+        pruner = SharedObject("pruner", self._store, self._study_id, self, MedianPruner)
         sampler.attempt = pruner.attempt = attempt.id
         sampler.meanwhile = journal.sync
         sampler.refresh()
         pruner.refresh()
-        number = attempt.number = ops.claim(self._link, attempt, os.urandom(6).hex(), attempt.worker).number
+        number = attempt.number = ops.claim(self._store, attempt, os.urandom(6).hex(), attempt.worker).number
         journal.set_fence(Fence(attempt.id, number))
         journal.sync()
 
@@ -54,7 +54,7 @@ class Template:
             journal.write(entries.encode(op, trial_id=number, **fields), number=number)
 
         for index in range(_PARAMETERS):
-            with sampler.turn():
+            with sampler.locked():
                 value = sampler.value.sample_independent(None, None, "", FloatDistribution(0, 1))
                 write(Op.PARAM, param_name=f"x{index}", param_value_internal=value, distribution=_RANGE)
 

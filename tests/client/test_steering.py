@@ -13,7 +13,7 @@ def test_a_paused_run_gives_up_its_slots_at_the_next_save(pool, board):
     run = study.submit(stepper(board), n_trials=2, n_jobs=1)
     board.wait("at")
     pool.cli("pause", study.study_name)
-    eventually(lambda: pool.snapshot().attempts[0].vacate)
+    eventually(lambda: pool.snapshot().attempts[0].preempt)
     board.post("go")
     eventually(lambda: run.status().waiting == [0])
     assert (run.status().state, states(study)) == ("paused", ["RUNNING"])
@@ -71,7 +71,7 @@ def test_a_drained_worker_hands_its_trial_over_at_the_next_save(lab, board):
     board.wait("at")
     assert "Did you mean 'first'" in lab.cli("drain", "frist", status=2)
     lab.cli("drain", "first")
-    eventually(lambda: lab.snapshot().attempts[0].vacate)
+    eventually(lambda: lab.snapshot().attempts[0].preempt)
     board.post("go")
     eventually(lambda: "first is drained" in run.status().reason)
 

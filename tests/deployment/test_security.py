@@ -164,7 +164,7 @@ def test_a_password_file_is_read_as_people_save_it_or_refused(lab):
     for url in (f"redis://:old@127.0.0.1:{server.port}/0", f"unix://{server.socket}"):
         for text in (PASSWORD, f"\ufeff{PASSWORD}\r\n", f"\n {PASSWORD} \n\n"):
             file.write_bytes(text.encode())
-            assert connect(url, file).link.client.ping()
+            assert connect(url, file).store.client.ping()
     for content in (b"", b"user\nhunter2\n", "hunter2".encode("utf-16"), b"hunter2" * 1000):
         file.write_bytes(content)
         with pytest.raises(tunequeue.OptionError, match="The password file") as refusal:
@@ -179,12 +179,12 @@ def written(folder):
 def test_a_checkpoint_unpacks_only_into_its_folder(tmp_path):
     archive, inside = io.BytesIO(), tmp_path / "inside" / "deep"
     with zipfile.ZipFile(archive, "w") as members:
-        link = zipfile.ZipInfo("link")
-        link.external_attr = (stat.S_IFLNK | 0o777) << 16
+        store = zipfile.ZipInfo("link")
+        store.external_attr = (stat.S_IFLNK | 0o777) << 16
         members.writestr("../../up", "x")
         members.writestr(f"{tmp_path}/absolute", "x")
         members.writestr("a/../../../around", "x")
-        members.writestr(link, str(tmp_path))
+        members.writestr(store, str(tmp_path))
     assert checkpoint_files.read(archive, "file", lambda: inside) == inside / "up"
     assert written(tmp_path) == {"inside"} and written(inside.parent) == {"deep"}
     assert not (inside / "link").is_symlink()

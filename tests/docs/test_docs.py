@@ -60,7 +60,7 @@ def test_the_reference_names_every_function_option_command_and_flag():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
+    for path, _, anchor in (store.partition("#") for store in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:

@@ -33,7 +33,7 @@ def test_a_trials_own_view_can_be_read_and_cut():
     assert private.last_report(trial) == (1, 0)
 
 
-def test_which_suggestions_and_samplers_need_a_turn():
+def test_which_suggestions_and_samplers_need_the_lock():
     class Noting(private.HookedTrial):
         def _around_suggestion(self, draws):
             drawn.append(draws)

@@ -268,7 +268,7 @@ def test_a_slow_draw_holds_up_no_trial_that_has_its_parameters(pool, board):
     def objective(trial):
         if trial.number == 3:
             board.wait("drawn")
-            with trial.study._sampler.turn():  # as if it were drawing
+            with trial.study._sampler.locked():  # as if it were drawing
                 board.post("holding")
                 board.wait("release")
         first = trial.suggest_float("x", 0, 1)

@@ -14,7 +14,7 @@ from optuna.testing.pytest_storages import StorageTestCase
 from optuna.trial import TrialState
 
 import tunequeue
-from tunequeue.store.client import Link
+from tunequeue.store.client import Store
 
 ODD_NAMES = ["two words", "a/b\\c", "a:1:journal", "{x}", "*?[a]", "日本語 ✓", '\'; drop "x"\n', "refused", ""]
 
@@ -190,4 +190,4 @@ def test_a_newer_format_is_refused_with_both_versions(lab):
         lab.load("s")
     assert "format 7" in lab.cli("worker", status=1)
     with pytest.raises(tunequeue.PoolError):
-        Link(lab.url).call("delete_study", study=1)
+        Store(lab.url).call("delete_study", study=1)

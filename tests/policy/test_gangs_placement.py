@@ -8,7 +8,7 @@ from test_placement import run, worker
 
 from tunequeue import OptionError
 from tunequeue.client.options import check_options
-from tunequeue.model import Attempt, Pool
+from tunequeue.model import Attempt, PoolSnapshot
 from tunequeue.policy import gangs
 from tunequeue.policy.outcomes import Ending
 from tunequeue.policy.placement import plan
@@ -54,7 +54,7 @@ def end(pool, attempt):
     ],
 )
 def test_ranks_go_on_one_host_or_on_few(sizes, gpus, processes, expected):
-    pool = Pool(workers=hosts(*sizes), runs=[run("a", gpus, processes=processes, n_trials=1)])
+    pool = PoolSnapshot(workers=hosts(*sizes), runs=[run("a", gpus, processes=processes, n_trials=1)])
     dispatch(pool)
     assert "".join(attempt.worker for attempt in pool.attempts) == expected
     cards = [card for attempt in pool.attempts for card in attempt.cards]
@@ -75,8 +75,8 @@ def test_ranks_go_on_one_host_or_on_few(sizes, gpus, processes, expected):
     ],
 )
 def test_a_gang_that_can_never_fit_says_so(sizes, gpus, processes, reason):
-    decided = plan(Pool(workers=hosts(*sizes), runs=[run("a", gpus, processes=processes)]))
-    assert (decided.starts, decided.waits["a"]) == ([], (reason, True, True))
+    decided = plan(PoolSnapshot(workers=hosts(*sizes), runs=[run("a", gpus, processes=processes)]))
+    assert (decided.starts, decided.reasons["a"]) == ([], (reason, True, True))
 
 
 @pytest.mark.parametrize("on_gpus", [1, 0])
@@ -85,7 +85,7 @@ def test_gangs_and_single_trials_that_compete_all_get_their_turns(seed, on_gpus)
     rng = random.Random(seed)
     sizes = {"a": 4, "b": 3, "c": 1, "d": 2}
     runs = [run(name, float(size * on_gpus), processes=size) for name, size in rng.sample(list(sizes.items()), 4)]
-    pool = Pool(workers=hosts(2, 2), runs=runs)
+    pool = PoolSnapshot(workers=hosts(2, 2), runs=runs)
     for pool.now in range(1, 120):
         dispatch(pool)
         taken = Counter(attempt.cards[0] if on_gpus else attempt.worker for attempt in pool.attempts)
@@ -96,10 +96,10 @@ def test_gangs_and_single_trials_that_compete_all_get_their_turns(seed, on_gpus)
 
 @pytest.mark.parametrize("on_gpus", [1, 0])
 def test_priority_makes_room_for_a_whole_gang_and_asks_only_rank_0_of_another(on_gpus):
-    pool = Pool(workers=hosts(2, 2), runs=[run("a", 2.0 * on_gpus, processes=2)])
+    pool = PoolSnapshot(workers=hosts(2, 2), runs=[run("a", 2.0 * on_gpus, processes=2)])
     dispatch(pool, saves=True)
     pool.runs.append(run("b", 4.0 * on_gpus, processes=4, priority=1, n_trials=1))
-    assert plan(pool).vacate == {attempt.id for attempt in pool.attempts if attempt.index == 0}
+    assert plan(pool).preempt == {attempt.id for attempt in pool.attempts if attempt.index == 0}
     end(pool, pool.attempts[0])
     assert dispatch(pool).starts == []
     end(pool, pool.attempts[0])
@@ -140,11 +140,11 @@ def test_the_cause_outweighs_what_it_does_to_the_other_ranks():
     ],
 )
 def test_the_meeting_address_is_one_that_others_can_reach(first, second, expected):
-    roster = [gangs.Presence(worker="", host="one", **first), gangs.Presence(worker="", host="two", **second)]
+    roster = [gangs.RankInfo(worker="", host="one", **first), gangs.RankInfo(worker="", host="two", **second)]
     assert (gangs.meeting_address(roster, 2), gangs.meeting_address(roster, 1)) == (expected, "127.0.0.1")
 
 
 def test_rank_0_goes_where_the_scripts_folder_is_seen():
-    pool = Pool(workers=hosts(2, 2), runs=[run("a", gpus=4, processes=4, n_trials=1)])
-    pool.workers[0].blind_to = [pool.runs[0].id]
+    pool = PoolSnapshot(workers=hosts(2, 2), runs=[run("a", gpus=4, processes=4, n_trials=1)])
+    pool.workers[0].unseen_folders = [pool.runs[0].id]
     assert [start.worker for start in plan(pool).starts] == [pool.workers[n].id for n in (1, 1, 0, 0)]

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tunequeue.model import Attempt, Card, Location, Need, Pool, Process, Run, Usage, Worker
+from tunequeue.model import Attempt, Card, Location, Need, PoolSnapshot, Process, RunRecord, Usage, Worker
 from tunequeue.policy import packing
 from tunequeue.policy.demand import gpus_wanted
 from tunequeue.policy.placement import plan
@@ -29,14 +29,14 @@ def worker(name="w", sizes=(24,), card=None, **fields):
 
 def run(name, gpus=1.0, **fields):
     fixed = {"python": "3.12", "code": "", "seed": "0", "package": Location("redis", ""), "caller": PROCESS}
-    return Run(id=name, study=ord(name[0]), study_name=name, gpus=gpus, **fixed, **fields)
+    return RunRecord(id=name, study=ord(name[0]), study_name=name, gpus=gpus, **fixed, **fields)
 
 
 class Simulation:
     """Does with each plan what the dispatcher and the workers do. Time passes in ticks."""
 
     def __init__(self, workers, runs, seed=0):
-        self.pool = Pool(workers=workers, runs=runs)
+        self.pool = PoolSnapshot(workers=workers, runs=runs)
         self.random = random.Random(seed)
         self.ends = {}
         self.started, self.gpu_time = Counter(), Counter()
@@ -48,7 +48,7 @@ class Simulation:
     def on(self, card):
         return [attempt for attempt in self.pool.attempts if card in attempt.cards]
 
-    def seat(self, name, *cards, share=1.0, saves=False, usage=None, host=None, **fields):
+    def place(self, name, *cards, share=1.0, saves=False, usage=None, host=None, **fields):
         host = host or next(w for w in self.pool.workers if not cards or cards[0] in [c.uuid for c in w.cards])
         fields["number"] = next(self._numbers) if fields.get("number") is None else fields["number"]
         id = f"attempt-{next(self._numbers)}"
@@ -70,7 +70,7 @@ class Simulation:
 
     def dispatch(self):
         decided, unexplained = plan(self.pool), plan(self.pool, explain=False)
-        assert (decided.starts, decided.vacate) == (unexplained.starts, unexplained.vacate)
+        assert (decided.starts, decided.preempt) == (unexplained.starts, unexplained.preempt)
         for place, start in enumerate(decided.starts):
             owner = self.run(start.run)
             owner.waiting.pop(start.number, None)
@@ -78,12 +78,12 @@ class Simulation:
             owner.gpus = start.gpus if owner.gpus is None else owner.gpus
             host = next(w for w in self.pool.workers if w.id == start.worker)
             saves = self.random.random() < 0.5
-            self.seat(
+            self.place(
                 start.run, *start.cards, share=start.share, saves=saves, host=host, need=start.need, number=start.number
             )
             self.started[start.run] += 1
         for attempt in self.pool.attempts:
-            attempt.vacate = attempt.id in decided.vacate
+            attempt.preempt = attempt.id in decided.preempt
         return decided
 
     def tick(self):
@@ -92,7 +92,7 @@ class Simulation:
             self.gpu_time[attempt.run] += attempt.share * len(attempt.cards)
             if self.ends[attempt.id] <= self.pool.now:
                 self.end(attempt)
-            elif attempt.vacate and attempt.saves:
+            elif attempt.preempt and attempt.saves:
                 self.end(attempt, attempt.need)
 
     def advance(self, ticks, until=lambda: False):
@@ -110,7 +110,7 @@ def placed(simulation):
 
 
 def wait_of(simulation, name):
-    return plan(simulation.pool).waits[name]
+    return plan(simulation.pool).reasons[name]
 
 
 # Properties
@@ -200,13 +200,13 @@ def test_never_over_capacity(simulation):
         for host in pool.workers:
             assert sum(a.worker == host.id and not a.cards for a in pool.attempts) <= host.cpu_slots
             for card in host.cards:
-                tenants = simulation.on(card.uuid)
-                owners = [simulation.run(attempt.run) for attempt in tenants]
+                allocations = simulation.on(card.uuid)
+                owners = [simulation.run(attempt.run) for attempt in allocations]
                 assert all(allows(pool, host, card, owner) for owner in owners)
-                assert sum(attempt.share for attempt in tenants) <= 1.000001
+                assert sum(attempt.share for attempt in allocations) <= 1.000001
                 assert sum(owner.gpu_memory_mib for owner in owners) <= card.memory_mib - card.foreign_mib
-                assert len(tenants) <= (1 if card.exclusive else host.max_trials_per_gpu or math.inf)
-                assert len(tenants) == 1 or not any(attempt.need.alone for attempt in tenants)
+                assert len(allocations) <= (1 if card.exclusive else host.max_trials_per_gpu or math.inf)
+                assert len(allocations) == 1 or not any(attempt.need.alone for attempt in allocations)
         for attempt in pool.attempts:
             owner = simulation.run(attempt.run)
             assert len(set(attempt.cards)) == width(owner)
@@ -237,9 +237,9 @@ def test_never_idle_while_something_fits(simulation):
             rivals = [other for other in pool.runs if other.waiting or (other is not owner and wants_more(other))]
             if owner.gpus in (0.25, 0.5, 0.6) and not owner.gpu_memory_mib and not rivals:
                 for card in usable:
-                    tenants = simulation.on(card.uuid)
-                    at_ceiling = len(tenants) >= (1 if card.exclusive else host.max_trials_per_gpu or math.inf)
-                    assert at_ceiling or sum(attempt.share for attempt in tenants) + owner.gpus > 1
+                    allocations = simulation.on(card.uuid)
+                    at_ceiling = len(allocations) >= (1 if card.exclusive else host.max_trials_per_gpu or math.inf)
+                    assert at_ceiling or sum(attempt.share for attempt in allocations) + owner.gpus > 1
 
 
 @seeded
@@ -249,12 +249,12 @@ def test_every_wait_and_every_idle_gpu_has_a_reason(simulation):
     for decided in moments(simulation):
         idle = {(host.id, card.uuid) for host in pool.workers for card in host.cards if not simulation.on(card.uuid)}
         assert decided.idle.keys() == idle
-        assert decided.waits.keys() == {run.id for run in pool.runs}
-        for reason in (*decided.idle.values(), *(wait.reason for wait in decided.waits.values())):
+        assert decided.reasons.keys() == {run.id for run in pool.runs}
+        for reason in (*decided.idle.values(), *(wait.reason for wait in decided.reasons.values())):
             assert reason and "None" not in reason and not reason.endswith(" ")
         for owner in pool.runs:
             if wants_more(owner) and not owner.attempts:
-                assert decided.waits[owner.id].notable
+                assert decided.reasons[owner.id].notable
 
 
 @seeded
@@ -262,8 +262,8 @@ def test_every_wait_and_every_idle_gpu_has_a_reason(simulation):
 def test_trials_give_way_only_to_a_higher_priority(simulation):
     for decided in moments(simulation):
         top = max(run.priority for run in simulation.pool.runs)
-        leaving = [attempt for attempt in simulation.pool.attempts if attempt.id in decided.vacate]
-        assert len(leaving) == len(decided.vacate)
+        leaving = [attempt for attempt in simulation.pool.attempts if attempt.id in decided.preempt]
+        assert len(leaving) == len(decided.preempt)
         assert all(simulation.run(attempt.run).priority < top for attempt in leaving)
 
 
@@ -345,7 +345,7 @@ def test_a_tiny_request_still_counts_for_its_cuda_context():
 
 def test_a_trial_that_ran_out_of_memory_waits_for_the_larger_card():
     simulation = Simulation([worker(sizes=[8, 24])], [run("a", n_trials=2, waiting={7: Need(True, 8 * GIB)})])
-    blocker = simulation.seat("a", "w1")
+    blocker = simulation.place("a", "w1")
     assert placed(simulation) == []
     simulation.end(blocker)
     assert placed(simulation) == [("a", "w1")]
@@ -366,7 +366,7 @@ def test_a_trial_that_ran_out_of_memory_waits_for_the_larger_card():
     ],
 )
 def test_cores_are_shared_out_among_the_slots(gpus, options, threads):
-    starts = plan(Pool(workers=[worker(sizes=[24, 24])], runs=[run("a", gpus, **options)])).starts
+    starts = plan(PoolSnapshot(workers=[worker(sizes=[24, 24])], runs=[run("a", gpus, **options)])).starts
     assert {start.threads for start in starts} == {threads}
 
 
@@ -381,35 +381,35 @@ def test_the_default_is_a_gpu_if_the_pool_has_one():
 def test_a_higher_priority_asks_for_no_more_than_it_needs_from_the_lowest_that_saves():
     runs = [run("a", priority=1, n_jobs=1), run("b"), run("high", priority=5, n_trials=1)]
     simulation = Simulation([worker(sizes=[24] * 3)], runs)
-    simulation.seat("b", "w0")
-    simulation.seat("a", "w1", saves=True)
-    lowest = simulation.seat("b", "w2", saves=True)
+    simulation.place("b", "w0")
+    simulation.place("a", "w1", saves=True)
+    lowest = simulation.place("b", "w2", saves=True)
     decided = plan(simulation.pool)
-    assert decided.vacate == {lowest.id}
-    assert "give way at their next save" in decided.waits["high"].reason
+    assert decided.preempt == {lowest.id}
+    assert "give way at their next save" in decided.reasons["high"].reason
     simulation.end(lowest, Need())
     assert placed(simulation) == [("high", "w2")]
 
 
 def test_a_wide_trial_that_gives_way_makes_room_for_two():
     simulation = Simulation([worker(sizes=[24] * 3)], [run("a", 2.0), run("b"), run("high", priority=1, n_trials=2)])
-    wide = simulation.seat("a", "w0", "w2", saves=True)
-    simulation.seat("b", "w1", saves=True)
-    assert plan(simulation.pool).vacate == {wide.id}
+    wide = simulation.place("a", "w0", "w2", saves=True)
+    simulation.place("b", "w1", saves=True)
+    assert plan(simulation.pool).preempt == {wide.id}
 
 
 def test_only_as_many_shares_give_way_as_are_in_the_way():
     simulation = Simulation([worker()], [run("low", 0.25), run("high", 0.5, priority=1, n_trials=1)])
     for _ in range(4):
-        simulation.seat("low", "w0", share=0.25, saves=True)
-    assert len(plan(simulation.pool).vacate) == 2
+        simulation.place("low", "w0", share=0.25, saves=True)
+    assert len(plan(simulation.pool).preempt) == 2
 
 
 def test_a_drained_gpu_is_given_up_and_the_others_go_on():
     simulation = Simulation([worker(sizes=[24, 24])], [run("a", 0.5)])
-    attempt = simulation.seat("a", "w0", share=0.5)
+    attempt = simulation.place("a", "w0", share=0.5)
     simulation.pool.drained = ["w:0"]
-    assert plan(simulation.pool).vacate == {attempt.id}
+    assert plan(simulation.pool).preempt == {attempt.id}
     assert placed(simulation) == [("a", "w1")] * 2
 
 
@@ -456,8 +456,8 @@ def test_where_chooses_by_model_host_and_label(where, cards):
     ],
 )
 def test_a_run_that_cannot_start_says_why(workers, asking, reason, hopeless):
-    decided = plan(Pool(workers=workers, runs=[asking]))
-    wait = decided.waits["a"]
+    decided = plan(PoolSnapshot(workers=workers, runs=[asking]))
+    wait = decided.reasons["a"]
     assert (decided.starts, wait.notable, wait.hopeless) == ([], True, hopeless)
     assert reason in wait.reason
 
@@ -465,10 +465,10 @@ def test_a_run_that_cannot_start_says_why(workers, asking, reason, hopeless):
 def test_a_worker_seeks_its_turn_only_for_trials_that_it_could_run():
     host = worker(sizes=[24, 24])
     for unfit in (run("a", 0.0), run("a", 3.0), run("a", where={"site": "moon"}), run("a", gpu_memory_mib=30 * GIB)):
-        assert gpus_wanted(host, Pool(runs=[unfit])) == (False, 0)
+        assert gpus_wanted(host, PoolSnapshot(runs=[unfit])) == (False, 0)
     simulation = Simulation([host], [run("a", 2.0, n_trials=1)])
     assert gpus_wanted(host, simulation.pool) == (True, 2)
-    simulation.seat("a", "w0", "w1")
+    simulation.place("a", "w0", "w1")
     assert gpus_wanted(host, simulation.pool) == (True, 0)
     host.usage.clear()  # the trial has been dispatched, and has yet to arrive
     assert gpus_wanted(host, simulation.pool) == (True, 2)
@@ -484,7 +484,7 @@ def measured(peaks_gib=(2,) * 20, room_for=99, host=None, **fields):
 
 def test_auto_starts_with_one_trial_a_card_and_packs_as_evidence_comes():
     simulation = Simulation([worker(sizes=[24, 24], card={"room_for": 99})], [run("a", "auto")])
-    assert "measuring" in simulation.dispatch().waits["a"].reason
+    assert "measuring" in simulation.dispatch().reasons["a"].reason
     assert [len(simulation.on(card)) for card in ("w0", "w1")] == [1, 1]
     usage = simulation.pool.workers[0].usage[simulation.pool.attempts[0].id]
     usage.gpu_mib = GIB
@@ -500,7 +500,7 @@ def test_auto_expects_the_largest_recent_peak_with_headroom():
 def test_auto_counts_a_training_trial_at_its_own_peak():
     simulation = measured([1] * 19 + [9])
     for _ in range(4):
-        simulation.seat("a", "w0", share=0.45, usage=Usage(gpu_mib=GIB, warm=True))
+        simulation.place("a", "w0", share=0.45, usage=Usage(gpu_mib=GIB, warm=True))
     assert len(placed(simulation)) == 1
 
 

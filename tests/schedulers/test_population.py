@@ -92,7 +92,7 @@ def test_a_population_outlives_a_worker_a_crash_a_failure_and_its_script(lab, bo
     board.post("go-2")
     lab.worker("--cpu-slots", 2)
     board.wait("at-5", 2)
-    lab.link.call("steer", run=lab.snapshot().runs[0].id, action="interrupt", grace=0)  # as Ctrl-C does
+    lab.store.call("steer", run=lab.snapshot().runs[0].id, action="interrupt", grace=0)  # as Ctrl-C does
     eventually(lambda: run.status().state == "interrupted")
     assert states(study).count("WAITING") == 4
     board.post("go-5")
@@ -114,7 +114,7 @@ def test_a_parents_checkpoint_is_kept_for_its_child_though_the_parent_is_stopped
     run = study.submit(climber(board, 4, hook), scheduler=PBT(3, 2, 4, frozen=["width"]), n_jobs=1, keep_checkpoints=0)
     board.wait("blocking")
     run.stop(0)
-    tunequeue.store.checkpoints.collect(pool.link, study._id)
+    tunequeue.store.checkpoints.collect(pool.store, study._id)
     assert study.load_checkpoint(0)["rates"] == [9, 9]
     board.post("go")
     run.wait(60)

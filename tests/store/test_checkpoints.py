@@ -142,7 +142,7 @@ def test_a_trial_goes_on_where_its_checkpoint_can_be_read(lab, board):
     lab.worker("--name", "far", wrap=hiding(lab.project))
     eventually(lambda: lab.snapshot().runs[0].unshared)
     tunequeue.drain("near", lab.url)
-    eventually(lambda: all(attempt.vacate for attempt in lab.snapshot().attempts))
+    eventually(lambda: all(attempt.preempt for attempt in lab.snapshot().attempts))
     board.post("step-1")  # saved now that a host without the folder has joined, and so into Redis
     board.wait("at", 6)
     near.kill()

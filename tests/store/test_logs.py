@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tunequeue.model import Attempt
 from tunequeue.store import logs
-from tunequeue.store.client import Link
+from tunequeue.store.client import Store
 
 ATTEMPT = Attempt(id="a", run="r", worker="w", number=0)
 
@@ -15,7 +15,7 @@ ATTEMPT = Attempt(id="a", run="r", worker="w", number=0)
 def link_with_attempt():
     client = fakeredis.FakeRedis(server=fakeredis.FakeServer())
     client.hset("tunequeue:attempts", "a", '{"id":"a","number":0}')
-    return Link("redis://fake", client=client)
+    return Store("redis://fake", client=client)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -24,24 +24,24 @@ def test_however_output_is_batched_and_resent_its_head_and_tail_are_kept(batches
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logs, "HEAD_BYTES", 5)
         patch.setattr(logs, "TAIL_BYTES", 8)
-        link, buffer, printed = link_with_attempt(), logs.OutputBuffer(), b""
+        store, buffer, printed = link_with_attempt(), logs.OutputBuffer(), b""
         for batch in batches:
             offset, new = len(printed), b"".join(batch)
             printed += new
             for chunk in batch:
                 buffer.add(chunk)
             if piece := buffer.take():
-                logs.append(link, 1, ATTEMPT, piece)
-                logs.append(link, 1, ATTEMPT, piece)
+                logs.append(store, 1, ATTEMPT, piece)
+                logs.append(store, 1, ATTEMPT, piece)
             if len(new) <= 8:  # a follower that keeps up misses nothing
-                assert logs.read(link, 1, 0, offset) == (new, len(printed))
+                assert logs.read(store, 1, 0, offset) == (new, len(printed))
 
     gap = f"\n[tunequeue: {len(printed) - 13} bytes of output left out]\n".encode()
-    assert logs.read(link, 1, 0)[0] == (printed if len(printed) <= 13 else printed[:5] + gap + printed[-8:])
+    assert logs.read(store, 1, 0)[0] == (printed if len(printed) <= 13 else printed[:5] + gap + printed[-8:])
 
 
 def test_an_attempt_that_has_lost_its_trial_adds_nothing():
-    link = link_with_attempt()
-    link.client.hset("tunequeue:attempts", "a", '{"id":"a","number":0,"revoked":"lost"}')
-    logs.append(link, 1, ATTEMPT, logs.Piece(b"late", 0, b"", "piece"))
-    assert logs.read(link, 1, 0) == (b"", 0)
+    store = link_with_attempt()
+    store.client.hset("tunequeue:attempts", "a", '{"id":"a","number":0,"revoked":"lost"}')
+    logs.append(store, 1, ATTEMPT, logs.Piece(b"late", 0, b"", "piece"))
+    assert logs.read(store, 1, 0) == (b"", 0)

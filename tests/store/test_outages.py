@@ -223,13 +223,13 @@ def test_a_write_is_made_again_if_redis_loses_it_just_before_a_long_tail_is_fetc
         for number in range(69):
             writer.set_user_attr("other", number)
 
-    def losing(journal, link, key, length):
+    def losing(journal, store, key, length):
         monkeypatch.undo()
-        link.client.ltrim(key, 0, length - lost - 1)
-        return fetch(journal, link, key, length)
+        store.client.ltrim(key, 0, length - lost - 1)
+        return fetch(journal, store, key, length)
 
     monkeypatch.setattr(Journal, "_fetch", losing)
     study.set_user_attr("own", 1)
-    stored = lab.link.client.lrange(f"tunequeue:study:{study._id}:journal", 0, -1)
+    stored = lab.store.client.lrange(f"tunequeue:study:{study._id}:journal", 0, -1)
     assert (len(stored), sum(b'"own"' in entry for entry in stored)) == (141 - lost, 1)
     assert study.user_attrs == lab.load(study.study_name).user_attrs

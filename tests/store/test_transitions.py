@@ -21,17 +21,18 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from tunequeue.client.study import Study
-from tunequeue.errors import Vacate
-from tunequeue.model import Attempt, Checkpoint, Location, Run, Worker
+from tunequeue.errors import Preempted
+from tunequeue.model import Attempt, Checkpoint, Location, RunRecord, Worker
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.entries import Op
 from tunequeue.optuna_ext.journal import Fence, Journal
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.optuna_ext.storage import JournalsStorage
-from tunequeue.policy.outcomes import Circumstances, Ending, Kind, judge
+from tunequeue.policy.outcomes import Circumstances, Ending, EndingKind, judge
 from tunequeue.policy.placement import plan
-from tunequeue.store import artifacts, checkpoints, ops, reconcile
-from tunequeue.store.client import Link, Refused
+from tunequeue.store import artifacts, checkpoints, ops
+from tunequeue.store.client import Refused, Store
+from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
 
 WORKERS, SLOTS = ("a", "b"), 2
@@ -45,7 +46,7 @@ picks = st.integers(0, 11)
 goals = st.tuples(st.sampled_from(["n_trials", "total_trials"]), st.integers(1, 8))
 
 
-class LossyLink(Link):
+class LossyStore(Store):
     """Loses the first reply to each call if told to, and so makes the call twice, as a patient link would."""
 
     loses_replies = False
@@ -62,7 +63,7 @@ class LossyLink(Link):
 
 @dataclass(eq=False)
 class ModelRun:
-    record: Run
+    record: RunRecord
     finished: list[int] = field(default_factory=list)
     paused: bool = False
     closed: str = ""
@@ -105,9 +106,9 @@ class Transitions(RuleBasedStateMachine):
     def __init__(self, lab):
         super().__init__()
         lab.redis.client.flushall()
-        self.redis, self.link, self.plain = lab.redis.client, LossyLink(lab.url).hurried(), lab.link
+        self.redis, self.store, self.plain = lab.redis.client, LossyStore(lab.url).no_retry(), lab.store
         self.folder, self.draft = artifacts.make_folder(lab.new_folder("files")), lab.folder / "draft"
-        self.storage = JournalsStorage(self.link)
+        self.storage = JournalsStorage(self.store)
         self.id = self.storage.create_new_study([StudyDirection.MINIMIZE], "s")
         self.study, self.reader = Study("s", self.storage), Journal(self.plain, self.id)
         self.serial = itertools.count(1)
@@ -188,7 +189,7 @@ class Transitions(RuleBasedStateMachine):
 
     @initialize(goal=goals, loses_replies=st.booleans())
     def begin(self, goal, loses_replies):
-        self.link.loses_replies = loses_replies
+        self.store.loses_replies = loses_replies
         self.submit(goal)
         self.fill_the_slots()
 
@@ -197,7 +198,7 @@ class Transitions(RuleBasedStateMachine):
     def submit(self, goal):
         option, amount = goal
         name = f"run-{next(self.serial):04}"
-        record = Run(
+        record = RunRecord(
             id=name,
             study=self.id,
             study_name="s",
@@ -210,7 +211,7 @@ class Transitions(RuleBasedStateMachine):
             max_failures=1000,
             **{option: amount + (self.counted() - 1 if option == "total_trials" else 0)},
         )
-        ops.submit(self.link, record, b"package")
+        ops.submit(self.store, record, b"package")
         self.runs.append(ModelRun(record))
         self.settle()
 
@@ -218,7 +219,7 @@ class Transitions(RuleBasedStateMachine):
     @rule(pick=picks, action=st.sampled_from(["pause", "resume", "close", "stop", "interrupt"]))
     def steer(self, pick, action):
         run = one_of(self.live_runs(), pick)
-        ops.steer(self.link, run.record.id, action, why="asked", grace=0)
+        ops.steer(self.store, run.record.id, action, why="asked", grace=0)
         run.paused = run.paused if action == "close" else action == "pause"
         if action == "close":
             run.closed = run.closed or "asked"
@@ -234,7 +235,7 @@ class Transitions(RuleBasedStateMachine):
     @rule()
     def plan_a_round(self):
         self.valid_round = f"round-{next(self.serial)}"
-        pool = ops.lead(self.link, "dispatcher", self.valid_round)
+        pool = ops.acquire_dispatcher_lease(self.store, "dispatcher", self.valid_round)
         # Neither the clock nor the order of a hash may steer an example, or it could not be replayed.
         for records in (pool.runs, pool.workers, pool.attempts):
             records.sort(key=lambda record: record.id)
@@ -257,7 +258,7 @@ class Transitions(RuleBasedStateMachine):
             Attempt(id=f"attempt{next(self.serial):04}", run=start.run, worker=start.worker, number=start.number)
             for start in starts
         ]
-        made = ops.dispatch(self.link, round_id, [(record, 0) for record in records], {})
+        made = ops.dispatch(self.store, round_id, [(record, 0) for record in records], {})
         if round_id != self.valid_round:
             assert not made
             return
@@ -277,7 +278,7 @@ class Transitions(RuleBasedStateMachine):
             own = processes.this_process()
             worker = Worker(id=name, name=name, host=name, process=own, python="3", cores=SLOTS, cpu_slots=SLOTS)
             worker.lost_after = 3600
-            ops.beat(self.link, worker)
+            ops.heartbeat(self.store, worker)
             self.present.add(name)
         self.plan_a_round()
         self.commit_a_round(age=1)
@@ -297,15 +298,15 @@ class Transitions(RuleBasedStateMachine):
         attempt = one_of(self.unclaimed(), pick)
         run, claim_id = attempt.run, str(next(self.serial))
         if not attempt.may_write or (not attempt.trial and (run.closed or run.paused or self.has_enough(run))):
-            with pytest.raises(Vacate):
-                ops.claim(self.link, attempt.record, claim_id, "host")
+            with pytest.raises(Preempted):
+                ops.claim(self.store, attempt.record, claim_id, "host")
             return
-        claim = ops.claim(self.link, attempt.record, claim_id, "host")
+        claim = ops.claim(self.store, attempt.record, claim_id, "host")
         waiting = [trial for trial in self.trials if trial.state == "WAITING"]
         trial = attempt.trial = attempt.trial or (waiting[0] if waiting else self.new_trial("RUNNING"))
         trial.state, trial.run, trial.tries = "RUNNING", run, trial.tries + 1
         assert (claim.number, claim.tries, claim.checkpoint) == (trial.number, trial.tries, trial.checkpoint)
-        attempt.record.number, attempt.journal = claim.number, Journal(self.link, self.id)
+        attempt.record.number, attempt.journal = claim.number, Journal(self.store, self.id)
         attempt.journal.set_fence(Fence(attempt.record.id, claim.number))
 
     @precondition(writers)
@@ -317,7 +318,7 @@ class Transitions(RuleBasedStateMachine):
             attempt.journal.write(entry, number=attempt.trial.number)
             attempt.trial.reports[step] = value
         else:
-            with pytest.raises(Vacate):
+            with pytest.raises(Preempted):
                 attempt.journal.write(entry, number=attempt.trial.number)
 
     @precondition(writers)
@@ -327,20 +328,20 @@ class Transitions(RuleBasedStateMachine):
         trial, name = attempt.trial, f"checkpoints/{attempt.trial.number}/{attempt.record.id}-{next(self.serial):04}"
         checkpoint = Checkpoint(Location("folder", name, self.folder), "file", step)
         self.draft.write_text(name)
-        arguments = self.link, attempt.run.record, attempt.record, checkpoint, self.draft, None
+        arguments = self.store, attempt.run.record, attempt.record, checkpoint, self.draft, None
         if not attempt.may_write:
-            with pytest.raises(Vacate):
+            with pytest.raises(Preempted):
                 checkpoints.commit(*arguments)
             return
         if lost_before_the_reply:
-            self.link.meanwhile = lambda: self.remove_worker(attempt.record.worker, "lost", tidy=False)
+            self.store.meanwhile = lambda: self.remove_worker(attempt.record.worker, "lost", tidy=False)
         assert checkpoints.commit(*arguments) or not lost_before_the_reply, "it must be told to go"
         if not trial.checkpoint or step > trial.checkpoint.step:
             trial.losses = 0
         trial.checkpoint = checkpoint
 
     @precondition(live_attempts)
-    @rule(pick=picks, kind=st.sampled_from(get_args(Kind)))
+    @rule(pick=picks, kind=st.sampled_from(get_args(EndingKind)))
     def finish(self, pick, kind):
         self.send_ending(one_of(self.live_attempts(), pick), kind)
 
@@ -355,8 +356,8 @@ class Transitions(RuleBasedStateMachine):
         value = next(self.serial) / 7 if kind == "complete" else None
         ending = Ending(kind, values=[json.dumps(value)] if value else [])
         ending.mark = attempt.journal.mark if attempt.journal else None
-        verdict = judge(ending, attempt.record, Circumstances(history=ops.history(self.link, attempt.record.id)))
-        ops.finish(self.link, attempt.record, ending, verdict)
+        verdict = judge(ending, attempt.record, Circumstances(history=ops.history(self.store, attempt.record.id)))
+        ops.finish(self.store, attempt.record, ending, verdict)
         if not (attempt.over or attempt.orphaned):
             self.end(attempt, kind, value)
 
@@ -372,7 +373,7 @@ class Transitions(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from(WORKERS), how=st.sampled_from(["lost", "left"]), tidy=st.booleans())
     def remove_worker(self, name, how, tidy):
-        assert not ops.remove_worker(self.link, name, "lost", if_lapsed=True)
+        assert not ops.remove_worker(self.store, name, "lost", if_lapsed=True)
         assert ops.remove_worker(self.plain, name, how) == (name in self.present)
         self.present.discard(name)
         for attempt in self.live_attempts():
@@ -384,9 +385,9 @@ class Transitions(RuleBasedStateMachine):
     @precondition(lambda self: any(attempt.orphaned for attempt in self.live_attempts()))
     @rule()
     def tidy(self):
-        pool = ops.snapshot(self.link)
+        pool = ops.snapshot(self.store)
         pool.attempts.sort(key=lambda attempt: attempt.id)
-        reconcile.tidy_pool(self.link, pool)
+        reconcile(self.store, pool)
         for attempt in self.live_attempts():
             if attempt.orphaned:
                 self.end(attempt, "lost" if attempt.orphaned == "lost" and attempt.journal else "interrupted")
@@ -494,7 +495,7 @@ class Transitions(RuleBasedStateMachine):
     def teardown(self):
         if sys.exception() is None:  # else it would bury the failure that ended the example
             self.every_run_ends_with_its_count()
-        self.link.client.close()
+        self.store.client.close()
 
     def every_run_ends_with_its_count(self):
         self.drive_to_the_end()
@@ -567,7 +568,9 @@ def test_an_attempt_does_not_wait_for_a_sampler_whose_return_redis_has_lost(mach
     def must_wait(attempt, holder):
         return (
             "wait_on"
-            in machine.link.call("take", study=machine.id, what="sampler", attempt=attempt, holder=holder).fields
+            in machine.store.call(
+                "acquire_shared", study=machine.id, what="sampler", attempt=attempt, holder=holder
+            ).fields
         )
 
     assert [must_wait(first, "one"), must_wait(first, "two"), must_wait(second, "three")] == [False, False, True]
@@ -581,5 +584,5 @@ def test_a_checkpoint_is_refused_if_redis_has_lost_what_came_before_it(machine):
     checkpoint = Checkpoint(Location("folder", "name", machine.folder), "file")
 
     with pytest.raises(Refused, match="rewound"):
-        machine.link.call("save", checkpoint=checkpoint, mark=attempt.journal.mark, **owner)
-    assert checkpoints.all_checkpoints(machine.link, machine.id) == {}
+        machine.store.call("save", checkpoint=checkpoint, mark=attempt.journal.mark, **owner)
+    assert checkpoints.all_checkpoints(machine.store, machine.id) == {}

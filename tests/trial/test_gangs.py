@@ -112,7 +112,7 @@ def test_a_gang_gives_way_at_a_save_and_every_rank_loads_the_same(pool, board):
     board.wait("loaded", 2)
     assert run.status().running == [0]
     run.pause()
-    eventually(lambda: any(attempt.vacate for attempt in pool.snapshot().attempts))
+    eventually(lambda: any(attempt.preempt for attempt in pool.snapshot().attempts))
     board.post("go")
     eventually(lambda: run.status().waiting == [0])
     run.resume()

@@ -8,7 +8,15 @@ import pytest
 from tunequeue.client.options import check_options
 from tunequeue.errors import OptionError
 from tunequeue.model import Card
-from tunequeue.policy.devices import Company, Reading, bare_contexts, chosen_devices, company, held_mib, visible_devices
+from tunequeue.policy.devices import (
+    ForeignUse,
+    Reading,
+    bare_contexts,
+    chosen_devices,
+    foreign_use,
+    held_mib,
+    visible_devices,
+)
 from tunequeue.policy.outcomes import classify_error
 from tunequeue.worker import host
 
@@ -87,7 +95,7 @@ def test_memory_is_read_in_any_spelling(text, mib):
 
 def seen(used_mib, compute=(), graphics=(), before=None, ours=(), harmless=(), ids_match=True):
     reading = Reading(used_mib, compute=dict(compute), graphics=dict(graphics))
-    return company(reading, 24576, before or Company(), ours=ours, harmless=harmless, ids_match=ids_match)
+    return foreign_use(reading, 24576, before or ForeignUse(), ours=ours, harmless=harmless, ids_match=ids_match)
 
 
 def test_training_is_a_neighbour_and_a_desktop_or_an_mps_server_is_not():
@@ -124,7 +132,7 @@ def test_only_a_small_stranger_passes_for_an_idle_process_of_ours():
 
 
 def test_a_trials_memory_comes_from_the_list_or_else_from_the_total():
-    desktop = Company(foreign_mib=500)
+    desktop = ForeignUse(foreign_mib=500)
     assert held_mib(Reading(6500, compute={1: 4000, 2: 2000}), desktop, {1}, 2, ids_match=True) == 4000
     assert held_mib(Reading(2500, compute={2: 2000}), desktop, {1}, 2, ids_match=True) == 0
     assert held_mib(Reading(6500, compute={1: 0, 2: 0}), desktop, {1}, 2, ids_match=True) == 3000  # no sizes

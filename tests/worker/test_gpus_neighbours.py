@@ -86,7 +86,7 @@ with open("{gpus[0]}/compute/" + str(os.getpid()), "w") as context:
     env = {**gpus.env, "PYTHONPATH": str(libraries)}
     worker = lab.worker(env=env)
     source = """
-        import eager  # so the script and the template each hold a context, and neither is a neighbour
+        import eager  # so the script and the fork server each hold a context, and neither is a neighbour
 
         def objective(trial):
             board.post("trial", error=eager.cuda.cuInit(0), growth=eager.growth)

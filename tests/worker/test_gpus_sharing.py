@@ -171,7 +171,7 @@ def test_priority_takes_a_gpu_at_a_save_and_never_kills(lab, board):
     (unsaved,), (saved,) = stubborn.running(1), saver.running(1)
     urgent = Puppets(board, "urgent").submit(lab, 2, priority=1)
     urgent.waits("will give way at their next save")
-    eventually(lambda: all(attempt.vacate for attempt in lab.snapshot().attempts))
+    eventually(lambda: all(attempt.preempt for attempt in lab.snapshot().attempts))
 
     saver.end(saved, save=True)
     assert urgent.running(1)[0]["gpus"] == saved["gpus"]
@@ -196,7 +196,7 @@ def test_devices_ceiling_labels_and_draining_one_gpu(lab, board):
     posts = others.running(2)
     assert cards(posts) == sorted([gpus.uuids[0], gpus.uuids[2]])
     lab.cli("drain", "w:2")
-    eventually(lambda: any(attempt.vacate for attempt in lab.snapshot().attempts))
+    eventually(lambda: any(attempt.preempt for attempt in lab.snapshot().attempts))
     drained, staying = sorted(posts, key=lambda post: post["gpus"] != [gpus.uuids[2]])
     others.end(drained, save=True)
     others.waits("GPU 2 of w is drained")

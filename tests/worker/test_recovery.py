@@ -1,4 +1,4 @@
-"""Workers, templates and callers that die, freeze or are cut off."""
+"""Workers, fork servers and callers that die, freeze or are cut off."""
 
 import os
 import signal
@@ -24,8 +24,8 @@ def at_step_1(board):
     return board.wait("at", 2)[-1]["pid"]
 
 
-@pytest.mark.parametrize("victim", ["worker", "template", "both"])
-def test_a_killed_worker_or_template_leaves_nothing_running_and_its_trial_goes_on(lab, board, victim):
+@pytest.mark.parametrize("victim", ["worker", "server", "both"])
+def test_a_killed_worker_or_fork_server_leaves_nothing_running_and_its_trial_goes_on(lab, board, victim):
     def objective(trial):
         child = subprocess.run("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, capture_output=True)
         board.post("child", child=int(child.stdout))
@@ -35,16 +35,16 @@ def test_a_killed_worker_or_template_leaves_nothing_running_and_its_trial_goes_o
     study = lab.study()
     run = study.submit(objective, n_trials=1)
     trial = psutil.Process(at_step_1(board))
-    template, child = trial.parent(), board.read("child")[0]["child"]
+    server, child = trial.parent(), board.read("child")[0]["child"]
 
     if victim == "both":
         worker.signal(signal.SIGSTOP)
     if victim != "worker":
-        template.kill()
-    if victim != "template":
+        server.kill()
+    if victim != "server":
         worker.kill()
         lab.worker()
-    eventually(lambda: not any(map(is_running, (trial.pid, template.pid, child))))
+    eventually(lambda: not any(map(is_running, (trial.pid, server.pid, child))))
     board.post("go")
     run.wait(60)
 
@@ -119,7 +119,7 @@ def test_sigterm_gives_trials_the_grace_to_reach_their_next_save(lab, board):
     board.wait("at")
     board.wait("never saves")
     worker.signal(signal.SIGTERM)
-    eventually(lambda: all(attempt.vacate for attempt in lab.snapshot().attempts))
+    eventually(lambda: all(attempt.preempt for attempt in lab.snapshot().attempts))
     board.post("step-0")
     assert worker.wait() == 0
 

@@ -22,11 +22,11 @@ from tunequeue.errors import PoolError
 from tunequeue.local import pool as local_pool
 from tunequeue.model import Card, Worker
 from tunequeue.store import ops
-from tunequeue.store.client import Link, open_client
+from tunequeue.store.client import Store, open_client
 from tunequeue.util.text import count, gib
 from tunequeue.version import library_versions
 from tunequeue.worker.config import Config
-from tunequeue.worker.gpu.monitor import Gpus
+from tunequeue.worker.gpu.monitor import GpuMonitor
 
 _TORCH_SECONDS = 120
 _LITTLE_MIB = 128  # room for two of the largest checkpoints that Redis takes
@@ -57,16 +57,16 @@ def examine(url: str | None, password_file: Path | None) -> Iterator[Finding]:
         yield Finding("redis", "ok", "No URL is set, and this folder has no pool yet. Its first script starts one.")
     else:
         try:
-            link, local = connect(url, password_file)
-            link = link.hurried()
-            info = link.guard(link.client.info)
+            store, local = connect(url, password_file)
+            store = store.no_retry()
+            info = store.with_retry(store.client.info)
             product = "Valkey" if "valkey_version" in info else "Redis"
             version = info.get("valkey_version") or info["redis_version"]
-            yield Finding("redis", "ok", f"Reached {link.name}, which is {product} {version}.")
-            yield _login(link)
+            yield Finding("redis", "ok", f"Reached {store.name}, which is {product} {version}.")
+            yield _login(store)
             yield from judge_redis(info)
-            workers = ops.snapshot(link).workers or (None if local else [])
-            _try_rights(link)
+            workers = ops.snapshot(store).workers or (None if local else [])
+            _try_rights(store)
         except PoolError as error:
             *cause, step = re.split("[.;] ", str(error))  # our errors end with the next step
             yield Finding("redis", "problem", f"{'. '.join(cause) or step}.", step[0].upper() + step[1:])
@@ -77,14 +77,14 @@ def examine(url: str | None, password_file: Path | None) -> Iterator[Finding]:
         yield from judge_worker(worker, versions)
 
 
-def _try_rights(link: Link) -> None:
-    link.call("try_writing")
-    link.guard(lambda: link.client.exists("rq:queues"))
-    link.guard(lambda: link.wake("nobody"))
+def _try_rights(store: Store) -> None:
+    store.call("try_writing")
+    store.with_retry(lambda: store.client.exists("rq:queues"))
+    store.with_retry(lambda: store.wake("nobody"))
 
 
-def _login(link: Link) -> Finding:
-    parts = urlsplit(link.url)
+def _login(store: Store) -> Finding:
+    parts = urlsplit(store.url)
     anonymous = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
     try:
         with open_client(anonymous + ("?ssl_cert_reqs=none" if parts.scheme == "rediss" else "")) as stranger:
@@ -130,7 +130,7 @@ def judge_redis(info: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _this_machine(versions: Mapping[str, str]) -> Iterator[Finding]:
-    gpus = Gpus(lambda card: [], lambda: None)  # as a worker started here would see them
+    gpus = GpuMonitor(lambda card: [], lambda: None)  # as a worker started here would see them
     asyncio.run(gpus.discover(Config(devices=os.environ.get("TUNEQUEUE_DEVICES") or None)))
     if gpus.problem:
         mend = "Once `nvidia-smi` lists the GPUs and CUDA_VISIBLE_DEVICES admits them, start the worker again."

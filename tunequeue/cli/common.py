@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from tunequeue.client.pool import Connection
     from tunequeue.client.study import Study
-    from tunequeue.store.client import Link
+    from tunequeue.store.client import Store
 
 _NARROWEST_COLUMN = 16  # a longer value may be folded
 
@@ -29,7 +29,7 @@ _NARROWEST_COLUMN = 16  # a longer value may be folded
 def _study_names(context: typer.Context) -> list[str]:
     from tunequeue.store import catalog
 
-    return completions(context, lambda link: (study.name for study in catalog.all_studies(link)))
+    return completions(context, lambda store: (study.name for study in catalog.all_studies(store)))
 
 
 Url = Annotated[
@@ -49,14 +49,14 @@ def reach(url: str | None, password_file: Path | None, create: bool = False) -> 
     from tunequeue.client.pool import connect
 
     connection = connect(url, password_file, create)
-    return connection._replace(link=connection.link.hurried())
+    return connection._replace(store=connection.store.no_retry())
 
 
-def completions(context: typer.Context, names: Callable[["Link"], Iterable[str]]) -> list[str]:
+def completions(context: typer.Context, names: Callable[["Store"], Iterable[str]]) -> list[str]:
     """The shell puts these on the command line unquoted, so a name that it would interpret is left out."""
     with contextlib.suppress(TunequeueError, KeyError):
-        link = reach(context.params.get("url"), context.params.get("password_file")).link
-        return [name for name in names(link) if re.fullmatch(r"\w[\w.:/+@-]*", name)]
+        store = reach(context.params.get("url"), context.params.get("password_file")).store
+        return [name for name in names(store) if re.fullmatch(r"\w[\w.:/+@-]*", name)]
     return []
 
 

@@ -15,16 +15,16 @@ from tunequeue.cli.common import PasswordFile, Url, reach
 from tunequeue.errors import OptionError, TunequeueError
 
 if TYPE_CHECKING:
-    from tunequeue.store.client import Link
+    from tunequeue.store.client import Store
 
 
-def _guarding_renames(site: WSGIApplication, link: "Link") -> WSGIApplication:
+def _guarding_renames(site: WSGIApplication, store: "Store") -> WSGIApplication:
     """The dashboard renames by copying and deleting, which for a running study would leave both."""
-    from tunequeue.store import reconcile
+    from tunequeue.store.reconcile import reconcile
 
     def guarded(request: WSGIEnvironment, respond: StartResponse) -> Any:
         renamed = re.fullmatch(r"/api/studies/(\d+)/rename", request.get("PATH_INFO", ""))
-        if renamed and any(run.study == int(renamed[1]) for run in reconcile.tidy_pool(link).runs):
+        if renamed and any(run.study == int(renamed[1]) for run in reconcile(store).runs):
             respond("400 Bad Request", [("Content-Type", "application/json")])
             return [json.dumps({"reason": "This study is running. Rename it when its run has ended."}).encode()]
         return site(request, respond)
@@ -59,7 +59,7 @@ def dashboard(
             pass
 
     connection = reach(url, password_file, create=True)
-    site = _guarding_renames(optuna_dashboard.wsgi(Storage._over(connection)), connection.link)
+    site = _guarding_renames(optuna_dashboard.wsgi(Storage._over(connection)), connection.store)
     try:
         server = simple_server.make_server(host, port, site, Server, QuietHandler)
     except OSError as error:

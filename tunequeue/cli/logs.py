@@ -34,7 +34,7 @@ class _LogReader:
         for trial in chosen:
             if (number := trial.number) not in self._complete:
                 data, self._offsets[number] = stored.read(
-                    self._study._link, self._study._id, number, self._offsets.get(number, 0)
+                    self._study._store, self._study._id, number, self._offsets.get(number, 0)
                 )
                 decoder = self._decoders.setdefault(number, codecs.getincrementaldecoder("utf-8")("replace"))
                 if trial.state.is_finished():

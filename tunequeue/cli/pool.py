@@ -127,7 +127,7 @@ def worker(
                 os.write(0, b".")
 
     try:
-        asyncio.run(Daemon(connection.link, config, released).serve(joined, launch.early() if owner else None))
+        asyncio.run(Daemon(connection.store, config, released).serve(joined, launch.early() if owner else None))
     finally:
         if listen and connection.local:
             connection.local.stop_listening()
@@ -146,20 +146,20 @@ def up(
 ) -> None:
     """Keep this folder's Redis and a worker running in the background."""
     from tunequeue.local.workers import LocalWorker
-    from tunequeue.store import reconcile
+    from tunequeue.store.reconcile import reconcile
 
     _refuse_url(url, "up")
     address = _address(listen) if listen else None
-    link, local = reach(None, None, create=True)
+    store, local = reach(None, None, create=True)
     assert local
-    if any(not w.owner and w.host == socket.gethostname() for w in reconcile.tidy_pool(link).workers):
+    if any(not w.owner and w.host == socket.gethostname() for w in reconcile(store).workers):
         if address:
             local.listen(*address)
         print("This folder's pool is up already.")
     else:
         started = LocalWorker(local, *(["--listen", listen] if listen else []))
         started.wait_until_joined()
-        own = next(w for w in reconcile.tidy_pool(link).workers if w.process.pid == started.process.pid)
+        own = next(w for w in reconcile(store).workers if w.process.pid == started.process.pid)
         print(f"The pool is up, with {count(len(own.cards), 'GPU')} and {count(own.cpu_slots, 'CPU slot')}.")
         if own.problem:
             print(f"No GPU can be used: {own.problem}.")
@@ -174,21 +174,22 @@ def up(
 
 def down(url: Url = None, password_file: PasswordFile = None) -> None:
     """Stop this folder's background workers, and its Redis. Studies are kept."""
-    from tunequeue.store import ops, reconcile
+    from tunequeue.store import ops
+    from tunequeue.store.reconcile import reconcile
     from tunequeue.util import processes
 
     _refuse_url(url, "down")
     if not has_pool(None):
         print("This folder has no pool.")
         return
-    link, local = reach(None, None)
+    store, local = reach(None, None)
     assert local
-    pool = reconcile.tidy_pool(link)
+    pool = reconcile(store)
     attended = {run.owner for run in pool.runs if run.attached and run.owner}
     here = [w for w in pool.workers if w.process.machine == processes.machine() and w.owner not in attended]
     for run in pool.runs:
         if run.owner and run.owner not in attended:  # no other worker would serve it
-            ops.steer(link, run.id, "interrupt", grace=_DOWN_SECONDS)
+            ops.steer(store, run.id, "interrupt", grace=_DOWN_SECONDS)
     for one in here:
         processes.send_signal(one.process.pid, signal.SIGTERM)
     if any(attempt.worker == one.id for attempt in pool.attempts for one in here):
@@ -201,7 +202,7 @@ def down(url: Url = None, password_file: PasswordFile = None) -> None:
             )
         time.sleep(0.05)
     local.stop_listening()
-    if any(run.attached for run in reconcile.tidy_pool(link).runs):
+    if any(run.attached for run in reconcile(store).runs):
         print("A script is still running in this folder. Redis stops when it ends.")
     else:
         print("The pool is down. Its studies are kept.")

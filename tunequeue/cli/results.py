@@ -54,13 +54,14 @@ def studies(url: Url = None, password_file: PasswordFile = None, as_json: Json =
     """List the studies."""
     from tunequeue.client.storage import Storage
     from tunequeue.client.study import Study
-    from tunequeue.store import catalog, reconcile
+    from tunequeue.store import catalog
+    from tunequeue.store.reconcile import reconcile
 
     found: list[dict[str, Any]] = []
     if has_pool(url):
         connection = reach(url, password_file)
-        running = {run.study for run in reconcile.tidy_pool(connection.link).runs}
-        for entry in catalog.all_studies(connection.link):
+        running = {run.study for run in reconcile(connection.store).runs}
+        for entry in catalog.all_studies(connection.store):
             best = _best_trials(Study(entry.name, Storage._over(connection))) if len(entry.signs) == 1 else []
             found.append(
                 {
@@ -95,7 +96,7 @@ def _history(study: "Study") -> Iterator[dict[str, Any]]:
     from tunequeue.store import logs as stored
 
     for trial in study.get_trials(deepcopy=False):
-        curves = stored.curves(study._link, study._id, trial.number)
+        curves = stored.curves(study._store, study._id, trial.number)
         for step in sorted({*trial.intermediate_values, *curves}):
             value = trial.intermediate_values.get(step)
             yield {"number": trial.number, "step": step, "value": value, "metrics": curves.get(step, {})}
@@ -197,7 +198,7 @@ def _write_checkpoint(study: "Study", number: int, target: Path) -> None:
 
     if target.exists():
         raise OptionError(f"{str(target)!r} exists already. Give a new path for the checkpoint.")
-    kind, file = checkpoints.fetch(study._link, study._id, number)
+    kind, file = checkpoints.fetch(study._store, study._id, number)
     try:
         with file, tempfile.TemporaryDirectory(dir=target.absolute().parent) as folder:
             if kind == "object":  # not unpickled: that would need the script's classes
@@ -218,10 +219,10 @@ def delete(
     password_file: PasswordFile = None,
 ) -> None:
     """Delete a study, with its logs and checkpoints."""
-    from tunequeue.store import reconcile
+    from tunequeue.store.reconcile import reconcile
 
     opened = open_study(study, url, password_file)
-    if any(run.study == opened._id for run in reconcile.tidy_pool(opened._link).runs):  # before the question is put
+    if any(run.study == opened._id for run in reconcile(opened._store).runs):  # before the question is put
         raise TunequeueError(f"The study {study!r} is running. End it first, with `tunequeue stop`.")
     size = count(len(opened.get_trials(deepcopy=False)), "trial")
     if not yes:

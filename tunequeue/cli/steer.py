@@ -13,22 +13,23 @@ from tunequeue.util.text import count
 def _targets(context: typer.Context) -> list[str]:
     from tunequeue.store import ops
 
-    return completions(context, lambda link: (worker.name for worker in ops.snapshot(link).workers))
+    return completions(context, lambda store: (worker.name for worker in ops.snapshot(store).workers))
 
 
 Target = Annotated[str, typer.Argument(metavar="WORKER[:GPU]", show_default=False, autocompletion=_targets)]
 
 
 def _steer(study: str, action: Literal["pause", "resume", "stop"], url: str | None, password_file: Path | None) -> None:
-    from tunequeue.store import catalog, ops, reconcile
+    from tunequeue.store import catalog, ops
+    from tunequeue.store.reconcile import reconcile
 
-    link = reach(url, password_file).link
-    study_id = catalog.by_name(link, study).id
-    runs = [run for run in reconcile.tidy_pool(link).runs if run.study == study_id]
+    store = reach(url, password_file).store
+    study_id = catalog.by_name(store, study).id
+    runs = [run for run in reconcile(store).runs if run.study == study_id]
     if not runs:
         raise TunequeueError(f"{study!r} is not running, so there is nothing to {action}. Its script starts it.")
     for run in runs:
-        ops.steer(link, run.id, action)
+        ops.steer(store, run.id, action)
 
 
 def pause(study: StudyName, url: Url = None, password_file: PasswordFile = None) -> None:
@@ -51,8 +52,8 @@ def stop(study: StudyName, trial: TrialNumber = None, url: Url = None, password_
         _steer(study, "stop", url, password_file)
         print(f"Stopped {study!r}.")
     else:
-        link = reach(url, password_file).link
-        ops.stop_trial(link, catalog.by_name(link, study).id, trial)
+        store = reach(url, password_file).store
+        ops.stop_trial(store, catalog.by_name(store, study).id, trial)
         print(f"Stopped trial {trial} of {study!r}.")
 
 
@@ -68,7 +69,7 @@ def drain(target: Target, url: Url = None, password_file: PasswordFile = None) -
     """Take a worker, or one of its GPUs, out of use."""
     from tunequeue.client.drain import set_drained
 
-    set_drained(reach(url, password_file).link, target, True)
+    set_drained(reach(url, password_file).store, target, True)
     print(f"Drained {target!r}. Its trials leave at their next save, or finish.")
 
 
@@ -76,5 +77,5 @@ def undrain(target: Target, url: Url = None, password_file: PasswordFile = None)
     """Bring a drained worker or GPU back."""
     from tunequeue.client.drain import set_drained
 
-    set_drained(reach(url, password_file).link, target, False)
+    set_drained(reach(url, password_file).store, target, False)
     print(f"{target!r} is back in use.")

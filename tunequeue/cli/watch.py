@@ -12,22 +12,23 @@ from tunequeue.util.text import assignments, count, plain, trials_on
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tunequeue.store.client import Link
+    from tunequeue.store.client import Store
+
 
 _REFRESH_SECONDS = 1
 
 
-def _look(link: "Link") -> dict[str, Any]:
+def _look(store: "Store") -> dict[str, Any]:
     from tunequeue.client.status import Status
-    from tunequeue.store import reconcile
     from tunequeue.store.client import Unavailable
+    from tunequeue.store.reconcile import reconcile
 
     with contextlib.suppress(Unavailable):  # a Redis that takes no writes can still be looked at
-        reconcile.tidy_pool(link)
-    return Status(link).as_dict()
+        reconcile(store)
+    return Status(store).as_dict()
 
 
-def _seat_rows(worker: dict[str, Any]) -> Iterator[list[object]]:
+def _device_rows(worker: dict[str, Any]) -> Iterator[list[object]]:
     for gpu in worker["gpus"]:
         total = f"{gpu['memory_mib'] / 1024:.0f} GiB"
         memory = total if gpu["used_mib"] is None else f"{gpu['used_mib'] / 1024:.1f}/{total}"
@@ -51,9 +52,9 @@ def _render(view: dict[str, Any]) -> "RenderableType":
             None, [worker["state"], f"pid {worker['pid']} on {worker['host']}", assignments(worker["labels"])]
         )
         parts.append(Text.assemble((f"Worker {plain(worker['name'])}", "bold"), plain(f"  {', '.join(about)}")))
-        seats = table([""] * 5, _seat_rows(worker))
-        seats.show_header = False
-        parts.append(indented(seats))
+        devices = table([""] * 5, _device_rows(worker))
+        devices.show_header = False
+        parts.append(indented(devices))
         remarks = [f"can use no GPU: {worker['problem']}"] if worker["problem"] else []
         remarks += [f"declined {study!r}: {reason}" for study, reason in worker["declined"].items()]
         parts += [indented(Text(plain(remark))) for remark in remarks]
@@ -74,7 +75,7 @@ def _render(view: dict[str, Any]) -> "RenderableType":
 
 def status(url: Url = None, password_file: PasswordFile = None, as_json: Json = False) -> None:
     """Show workers, GPUs and runs, with the reason for every wait and every idle GPU."""
-    view = _look(reach(url, password_file).link) if has_pool(url) else {"workers": [], "runs": []}
+    view = _look(reach(url, password_file).store) if has_pool(url) else {"workers": [], "runs": []}
     if as_json:
         print_json(view)
     else:
@@ -91,11 +92,11 @@ def top(url: Url = None, password_file: PasswordFile = None, as_json: Json = Fal
     if as_json or not sys.stdout.isatty():
         status(url, password_file, as_json)
         return
-    link = reach(url, password_file).link
+    store = reach(url, password_file).store
     with contextlib.suppress(KeyboardInterrupt), Live(console=console(), screen=True, auto_refresh=False) as live:
         while True:
             try:
-                live.update(_render(_look(link)), refresh=True)
+                live.update(_render(_look(store)), refresh=True)
             except Unavailable as trouble:
                 live.update(Text(f"{trouble}. Waiting for it."), refresh=True)
             time.sleep(_REFRESH_SECONDS)

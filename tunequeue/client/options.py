@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any, Literal, TypedDict
 
 from tunequeue.errors import OptionError
-from tunequeue.model import Gpus
+from tunequeue.model import GpuRequest
 from tunequeue.schedulers.pbt.decisions import PBT
 from tunequeue.util.text import nearest
 
@@ -81,7 +81,7 @@ def _target(value: Any) -> str:
     return repr(float(value))
 
 
-def _gpus(value: Any) -> Gpus:
+def _gpus(value: Any) -> GpuRequest:
     if isinstance(value, str) and value == "auto":
         return "auto"
     if _is_number(value) and (value == 0 or 0.001 <= value < 1 or (1 <= value <= 1024 and value % 1 == 0)):

@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, parse_qsl, quote, urlencode, urlsplit
 
 from tunequeue.errors import OptionError
 from tunequeue.local import pool as local_pool
-from tunequeue.store.client import Link
+from tunequeue.store.client import Store
 from tunequeue.util.text import nearest, without_login
 
 # Stricter than redis-py, for which a bare / or # in a password ends the address, and the rest shows in errors.
@@ -20,7 +20,7 @@ _TLS_OPTIONS = (*_TLS_FILES, "ssl_password", "ssl_cert_reqs", "ssl_check_hostnam
 
 
 class Connection(NamedTuple):
-    link: Link
+    store: Store
     local: local_pool.LocalPool | None = None
 
 
@@ -39,7 +39,7 @@ def connect(url: str | None = None, password_file: str | Path | None = None, cre
         return connect_local(Path.cwd())
     password_file = password_file or os.environ.get("TUNEQUEUE_PASSWORD_FILE")
     try:
-        link = Link(_complete(url, _read_password(password_file) if password_file else None))
+        store = Store(_complete(url, _read_password(password_file) if password_file else None))
     except OptionError:
         raise
     except ValueError:
@@ -47,14 +47,14 @@ def connect(url: str | None = None, password_file: str | Path | None = None, cre
             f"{without_login(url)!r} is not a Redis URL. Give redis://HOST:PORT, rediss://HOST:PORT for TLS, "
             "or unix:///PATH. A password with special characters is best given in a password file."
         ) from None
-    link.check()
-    return Connection(link)
+    store.check()
+    return Connection(store)
 
 
 def connect_local(folder: Path) -> Connection:
     pool = local_pool.join(folder)
-    pool.link.call("ping")
-    return Connection(pool.link, pool)
+    pool.store.call("ping")
+    return Connection(pool.store, pool)
 
 
 def _read_password(file: str | Path) -> str:

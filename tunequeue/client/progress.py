@@ -12,7 +12,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.client.status import Status, describe_request, goal
-from tunequeue.model import Run
+from tunequeue.model import RunRecord
 from tunequeue.policy import packing
 from tunequeue.policy.demand import CLOSED, serves
 from tunequeue.util.text import assignments, count, duration, gib, plain, short, trials_on
@@ -134,7 +134,7 @@ class Progress:
             step = "" if trial.last_step is None else f" at step {trial.last_step}"
             self.say(f"Trial {trial.number} was {outcome}{step}{params}", logging.INFO)
 
-    def update(self, status: Status, run: Run, before: int) -> None:
+    def update(self, status: Status, run: RunRecord, before: int) -> None:
         workers = [status.worker(worker) for worker in status.pool.workers if serves(worker, run)]
         for worker in workers:
             if worker["problem"] and run.gpus in (None, 0):
@@ -146,7 +146,7 @@ class Progress:
         if self._first_start is None and status.run(run)["running"]:
             self._first_start = time.monotonic()
 
-        wait = status.wait(run.id)
+        wait = status.reason(run.id)
         reason = wait.reason if wait.notable else ""
         if _gist(reason) != self._wait:
             self._wait, self._wait_since = _gist(reason), time.monotonic()
@@ -160,13 +160,13 @@ class Progress:
             waiting = [f"  waiting: {reason}"] if reason and not any("idle: " in row for row in rows) else []
             self._screen.panel([plain(row) for row in (self._headline(run, before), *rows, *waiting)])
 
-    def announce(self, run: Run) -> None:
+    def announce(self, run: RunRecord) -> None:
         if run.attempts or run.finished:  # so its default request has been decided
             self._say_once(f"Study {run.study_name!r} is running, {describe_request(run)}.", logging.INFO)
         for note in run.notes.values():
             self._say_once(note)
 
-    def _headline(self, run: Run, before: int) -> str:
+    def _headline(self, run: RunRecord, before: int) -> str:
         done, total = run.finished + before, goal(run)
         parts = [run.study_name, count(done, "trial")]
         if total is not None:
@@ -189,7 +189,7 @@ class Progress:
             return ""
         return f"best {short(best.value)} (trial {best.number})"
 
-    def finish(self, run: Run, before: int) -> None:
+    def finish(self, run: RunRecord, before: int) -> None:
         self._screen.panel([plain(self._headline(run, before))])
         outcomes = ", ".join(f"{number} {outcome}" for outcome, number in self._outcomes.most_common())
         if not outcomes and run.total_trials is not None and run.study_finished >= run.total_trials:
@@ -212,7 +212,7 @@ def _gist(reason: str) -> str:
     return "".join(letter for letter in reason if not letter.isdigit())
 
 
-def _rows(worker: dict[str, Any], run: Run, named: bool) -> Iterator[str]:
+def _rows(worker: dict[str, Any], run: RunRecord, named: bool) -> Iterator[str]:
     host = f"{worker['name']} " if named else ""
     if worker["cpu_trials"]:
         yield f"  {host}CPU  {trials_on(worker['cpu_trials'], run.study_name)}"

@@ -2,33 +2,33 @@
 
 from typing import Any, Literal
 
-from tunequeue.model import Attempt, Card, Pool, Run, Usage, Worker
+from tunequeue.model import Attempt, Card, PoolSnapshot, RunRecord, Usage, Worker
 from tunequeue.policy.placement import Plan, plan
-from tunequeue.policy.reasons import Wait
+from tunequeue.policy.reasons import Reason
 from tunequeue.store import ops
-from tunequeue.store.client import Link, Unavailable
+from tunequeue.store.client import Store, Unavailable
 from tunequeue.util.text import count, gib
 
 RunState = Literal["running", "paused", "done", "stopped", "interrupted", "failed"]
 
 
-def run_state(run: Run) -> RunState:
+def run_state(run: RunRecord) -> RunState:
     if not run.ended:
         return "paused" if run.paused else "running"
     return run.closed if run.closed in ("stopped", "interrupted", "failed") else "done"
 
 
-def goal(run: Run) -> int | None:
+def goal(run: RunRecord) -> int | None:
     """How many trials the run will have finished in the end, if that is known."""
     of_total = None if run.total_trials is None else run.finished + max(run.total_trials - run.study_finished, 0)
     return min((limit for limit in (run.n_trials, of_total) if limit is not None), default=None)
 
 
-def describe_request(run: Run) -> str:
+def describe_request(run: RunRecord) -> str:
     return _describe_gpus(run) + (f", in {run.processes} processes" if run.processes > 1 else "")
 
 
-def _describe_gpus(run: Run) -> str:
+def _describe_gpus(run: RunRecord) -> str:
     if run.gpus == "auto":
         return "as many trials on a GPU as fit"
     if run.gpus is None:
@@ -41,32 +41,32 @@ def _describe_gpus(run: Run) -> str:
 class Status:
     """A snapshot, with the plan that the dispatcher makes of it."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, store: Store) -> None:
         self.trouble = ""
-        self.pool: Pool = ops.snapshot(link)
+        self.pool: PoolSnapshot = ops.snapshot(store)
         self._plan: Plan = plan(self.pool)
         self._runs = {run.id: run for run in self.pool.runs}
         self._usage = {id: usage for worker in self.pool.workers for id, usage in worker.usage.items()}
         if self._runs:
             try:
-                link.hurried().call("try_writing")
+                store.no_retry().call("try_writing")
             except Unavailable as trouble:
                 self.trouble = str(trouble)
 
-    def wait(self, run_id: str) -> Wait:
+    def reason(self, run_id: str) -> Reason:
         """Why the run has no more trials running than it has."""
         if self.trouble:
-            return Wait(f"held: {self.trouble}", notable=True)
+            return Reason(f"held: {self.trouble}", notable=True)
         if any(start.run == run_id for start in self._plan.starts):
-            return Wait("starting trials")
-        return self._plan.waits.get(run_id, Wait(""))
+            return Reason("starting trials")
+        return self._plan.reasons.get(run_id, Reason(""))
 
     def as_dict(self) -> dict[str, Any]:
         workers = sorted(self.pool.workers, key=lambda worker: (worker.name, worker.id))
         runs = sorted(self.pool.runs, key=lambda run: (-run.priority, run.study_name, run.id))
         return {"workers": list(map(self.worker, workers)), "runs": list(map(self.run, runs))}
 
-    def run(self, run: Run) -> dict[str, Any]:
+    def run(self, run: RunRecord) -> dict[str, Any]:
         return {
             "id": run.id,
             "study": run.study_name,
@@ -79,7 +79,7 @@ class Status:
             "goal": goal(run),
             "running": sorted({a.number for a in self.pool.attempts if a.run == run.id and a.number is not None}),
             "waiting": sorted(run.waiting),
-            "reason": self.wait(run.id).reason,
+            "reason": self.reason(run.id).reason,
             "notes": list(run.notes.values()),
         }
 
@@ -117,7 +117,7 @@ class Status:
 
     def _trial(self, attempt: Attempt) -> dict[str, Any]:
         doing = self._usage.get(attempt.id, Usage()).doing or ("starting" if attempt.number is None else "")
-        leaving = attempt.vacate or attempt.kill_at is not None
+        leaving = attempt.preempt or attempt.kill_at is not None
         return {
             "study": self._runs[attempt.run].study_name,
             "run": attempt.run,

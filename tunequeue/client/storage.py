@@ -18,7 +18,7 @@ class Storage(JournalsStorage):
         self._open(connect(url))
 
     def _open(self, connection: Connection) -> None:
-        super().__init__(connection.link)
+        super().__init__(connection.store)
         self._local = connection.local
 
     @classmethod
@@ -28,10 +28,10 @@ class Storage(JournalsStorage):
         return storage
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (_of_folder, (self._local.parent,)) if self._local else (Storage, (self._link.url,))
+        return (_of_folder, (self._local.parent,)) if self._local else (Storage, (self._store.url,))
 
     def __repr__(self) -> str:
-        return f"<tunequeue.Storage of {self._link.name}>"
+        return f"<tunequeue.Storage of {self._store.name}>"
 
 
 def _of_folder(folder: Path) -> Storage:

@@ -22,7 +22,7 @@ from tunequeue.client.pool import connect
 from tunequeue.client.run import Run
 from tunequeue.client.storage import Storage
 from tunequeue.client.submit import Submission
-from tunequeue.client.wait import Callback, Handle, attend
+from tunequeue.client.wait import Callback, RunHandle, attend
 from tunequeue.errors import OptionError, TunequeueError
 from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.optuna_ext.storage import REPLACES, SEED
@@ -44,10 +44,10 @@ class Study(SharedStudy):
 
     def __init__(self, study_name: str, storage: Storage) -> None:
         super().__init__(study_name, storage)
-        self._optimizing: dict[int, Handle] = {}  # by thread
+        self._optimizing: dict[int, RunHandle] = {}  # by thread
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.study_name, catalog.by_id(self._link, self._id).uid, self._storage)
+        return _reopen, (self.study_name, catalog.by_id(self._store, self._id).uid, self._storage)
 
     def optimize(
         self,
@@ -69,7 +69,7 @@ class Study(SharedStudy):
         chosen_callbacks = checked.pop("callbacks", [])
         submission = self._prepare(checked, gc_after_trial, attached=True, gated=bool(chosen_callbacks))
         with progress.showing(self, show_progress_bar) as shown:
-            self._optimizing[thread] = Handle(self, submission.send(), submission)
+            self._optimizing[thread] = RunHandle(self, submission.send(), submission)
             try:
                 attend(self._optimizing[thread], shown, chosen_callbacks)
             finally:
@@ -90,7 +90,7 @@ class Study(SharedStudy):
             raise TypeError("Callbacks run in the caller, which a submitted run may outlive. Use optimize for them.")
         arguments = {"func": func, "n_trials": n_trials, "timeout": timeout, "n_jobs": n_jobs, "catch": catch}
         submission = self._prepare(check_options({**arguments, **options}), gc_after_trial)
-        run = Run(Handle(self, submission.send(), submission))
+        run = Run(RunHandle(self, submission.send(), submission))
         if submission.worker:
             print(
                 f"tunequeue: the local pool keeps running until this run of {self.study_name!r} has ended. "
@@ -111,7 +111,7 @@ class Study(SharedStudy):
 
     def _in_trials(self, obj: object) -> Any:
         """A study or storage of this pool becomes the worker's own, which may reach Redis by another URL."""
-        if not isinstance(obj, Study | Storage) or obj._link.url != self._link.url:
+        if not isinstance(obj, Study | Storage) or obj._store.url != self._store.url:
             return None
         from tunequeue.trial import process
 
@@ -119,12 +119,12 @@ class Study(SharedStudy):
 
     def runs(self) -> list[Run]:
         """The study's runs that have not ended, whoever started them."""
-        return [Run(Handle(self, run)) for run in ops.snapshot(self._link).runs if run.study == self._id]
+        return [Run(RunHandle(self, run)) for run in ops.snapshot(self._store).runs if run.study == self._id]
 
     def stop(self) -> None:
         """Start no further trial, and let the running ones finish."""
         for handle in list(self._optimizing.values()) or [run._handle for run in self.runs()]:
-            ops.steer(self._link, handle.record.id, "close", why="asked")
+            ops.steer(self._store, handle.record.id, "close", why="asked")
 
     def retry(self, trials: Iterable[int] | int | None = None) -> list[int]:
         """Queue the parameters of the failed trials, or of those numbered, for the next run and its code.
@@ -160,7 +160,7 @@ class Study(SharedStudy):
         check_options({"func": func, **{k: v for k, v in options.items() if k not in _OPTUNAS_SWITCHES}})
         maximize = self.direction == StudyDirection.MAXIMIZE
         chosen = confirm.finalists(self.get_trials(deepcopy=False), top, maximize)
-        taken = {study.name for study in catalog.all_studies(self._link)}
+        taken = {study.name for study in catalog.all_studies(self._store)}
         name = next(name for n in itertools.count(1) if (name := f"{self.study_name}-confirm-{n}") not in taken)
         repeats = create_study(
             storage=self._storage, study_name=name, direction=self.direction, pruner=optuna.pruners.NopPruner()
@@ -179,13 +179,13 @@ class Study(SharedStudy):
     def load_checkpoint(self, trial: int | FrozenTrial | None = None) -> Any:
         """What the best trial, or the one given, last saved: the object, or the path of a copy of the file."""
         number = self.best_trial.number if trial is None else trial if isinstance(trial, int) else trial.number
-        kind, file = checkpoints.fetch(self._link, self._id, number)
+        kind, file = checkpoints.fetch(self._store, self._id, number)
         with file:
             return checkpoint_files.read(file, kind, lambda: Path(tempfile.mkdtemp(prefix="tunequeue-checkpoint-")))
 
 
 def _reopen(name: str, uid: str, storage: Storage) -> Study:
-    if not any(study.uid == uid for study in catalog.all_studies(storage._link)):
+    if not any(study.uid == uid for study in catalog.all_studies(storage._store)):
         raise KeyError(f"A pickled study only points into its pool, and {name!r} has been deleted there since.")
     return Study(name, storage)
 

@@ -16,11 +16,12 @@ from optuna.study import StudyDirection
 from tunequeue.errors import ShippingError
 from tunequeue.local.pool import LocalPool
 from tunequeue.local.workers import OwnWorker, own_worker
-from tunequeue.model import Folder, Location, Run
+from tunequeue.model import Folder, Location, RunRecord
 from tunequeue.optuna_ext import private
 from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.shipping import packing, settings
-from tunequeue.store import artifacts, ops, reconcile
+from tunequeue.store import artifacts, ops
+from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
 from tunequeue.version import PYTHON
 
@@ -31,11 +32,11 @@ class Submission:
     def __init__(
         self, study: SharedStudy, local: LocalPool | None, options: dict[str, Any], substitute: packing.Substitute
     ) -> None:
-        self._study, self._link = study, study._link
+        self._study, self._store = study, study._store
         options = dict(options)
         if "artifacts" in options:
             options["artifacts"] = artifacts.check_url(options["artifacts"])
-        pool = reconcile.tidy_pool(self._link)
+        pool = reconcile(self._store)
         brings_worker = local and not any(not worker.owner and not worker.leaving for worker in pool.workers)
         self.worker: OwnWorker | None = own_worker(local) if local and brings_worker else None
 
@@ -46,7 +47,7 @@ class Submission:
         code = packing.pack(self._package, objective, setup, include, substitute, private.late_imports(study.sampler))
         self._size = self._package.tell()
         self._began = time.monotonic()
-        self._template = Run(
+        self._record = RunRecord(
             id="",
             study=study._id,
             study_name=study.study_name,
@@ -62,9 +63,9 @@ class Submission:
             **options,
         )
 
-    def send(self, finished: int = 0) -> Run:
+    def send(self, finished: int = 0) -> RunRecord:
         """`finished` is how many of its trials an earlier sending has seen to."""
-        run = msgspec.structs.replace(self._template, id=os.urandom(6).hex())
+        run = msgspec.structs.replace(self._record, id=os.urandom(6).hex())
         if run.n_trials is not None:
             run.n_trials -= finished
         if run.target or run.patience:
@@ -74,8 +75,8 @@ class Submission:
             shared.offer()
         if self.worker:
             self.worker.ensure()
-        if not self._template.id:
-            self._template.id, self._began = run.id, time.monotonic()
+        if not self._record.id:
+            self._record.id, self._began = run.id, time.monotonic()
         elif run.timeout is not None:
             run.timeout = max(run.timeout - (time.monotonic() - self._began), 0)
 
@@ -83,14 +84,14 @@ class Submission:
         name = f"packages/{run.id}"
         if self._size <= artifacts.MOST_IN_REDIS:
             run.package = Location("redis", name)
-            ops.submit(self._link, run, self._package.read())
+            ops.submit(self._store, run, self._package.read())
             return run
         run.package = (
             Location("url", f"{run.artifacts}/{name}") if run.artifacts else Location("folder", name, run.folder)
         )
         try:
             self._store_large(run.package)
-            ops.submit(self._link, run)
+            ops.submit(self._store, run)
         except BaseException:
             artifacts.delete(run.package)
             raise

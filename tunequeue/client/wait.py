@@ -14,32 +14,33 @@ from tunequeue.client.progress import Progress
 from tunequeue.client.status import Status
 from tunequeue.client.submit import Submission
 from tunequeue.errors import PoolError, TunequeueError
-from tunequeue.model import Run
+from tunequeue.model import RunRecord
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.policy.demand import serves
 from tunequeue.shipping import exceptions
-from tunequeue.store import checkpoints, ops, reconcile
+from tunequeue.store import checkpoints, ops
 from tunequeue.store.client import Unavailable
+from tunequeue.store.reconcile import reconcile
 
 Callback = Callable[[Any, FrozenTrial], object]
 
 _POLL_SECONDS, _BATCH_SECONDS = 0.25, 0.03
-_BEAT_SECONDS = 1
+_HEARTBEAT_SECONDS = 1
 _HOPELESS_SECONDS = 60  # once trials have run, a GPU that is set aside may well come back
 _SAVE_GRACE, _WIND_DOWN_SECONDS = 10, 20
 
 
-class Handle:
+class RunHandle:
     """A run as its caller knows it. It gets a new record if it has to be sent again."""
 
-    def __init__(self, study: SharedStudy, record: Run, submission: Submission | None = None) -> None:
-        self.study, self.link = study, study._link
+    def __init__(self, study: SharedStudy, record: RunRecord, submission: Submission | None = None) -> None:
+        self.study, self.store = study, study._store
         self.record, self.submission = record, submission
         self.finished_before = 0  # under its earlier records
         self._sending = threading.Lock()
 
-    def send_again(self, ended: Run, finished: int) -> None:
+    def send_again(self, ended: RunRecord, finished: int) -> None:
         """Its caller is alive, so it ended in error: Redis lost it, or this process was long suspended."""
         if self.submission is None:
             raise PoolError(f"Redis has lost this run of {ended.study_name!r}. Submit it again.")
@@ -49,19 +50,19 @@ class Handle:
                 self.record = self.submission.send(self.finished_before)
 
 
-class Wait:
+class Waiter:
     """One wait for a run. Without `progress` it shows nothing and calls no callbacks."""
 
     def __init__(
         self,
-        handle: Handle,
+        handle: RunHandle,
         timeout: float | None = None,
         progress: Progress | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._handle, self._progress, self._callbacks = handle, progress, callbacks
-        self._link = handle.link if timeout is None and progress else handle.link.hurried()
+        self._store = handle.store if timeout is None and progress else handle.store.no_retry()
         self._told: set[int] = set()
         self._seen = 0  # how far into the run's list of finished trials
         self._looked = 0.0
@@ -76,7 +77,7 @@ class Wait:
                 break
             handle.send_again(record, run.finished if run else 0)
         if run.ended:
-            checkpoints.collect(handle.link, run.study)
+            checkpoints.collect(handle.store, run.study)
             for shared in handle.study._shared:
                 shared.catch_up()
         if self._progress:
@@ -84,13 +85,13 @@ class Wait:
         if run.closed == "failed" or run.paused == "failures":
             raise self._failure(run)
 
-    def _follow(self, record: Run) -> Run | None:
+    def _follow(self, record: RunRecord) -> RunRecord | None:
         """Returns the run once it has ended or failures have paused it, and None if Redis has lost it."""
         self._seen = 0
-        with self._link.listening(f"run:{record.id}") as woken:
+        with self._store.listening(f"run:{record.id}") as woken:
             while True:
                 # A patient link has already waited for as long as an outage may last.
-                with contextlib.suppress(*([] if self._link.patient else [Unavailable])):
+                with contextlib.suppress(*([] if self._store.retries else [Unavailable])):
                     run = self._catch_up(record)
                     if run is None or run.ended or run.paused == "failures":
                         return run
@@ -103,10 +104,10 @@ class Wait:
                 if woken(min(left, _POLL_SECONDS)) and not record.gated:  # quick trials are read in batches
                     time.sleep(max(looked + _BATCH_SECONDS - time.monotonic(), 0))
 
-    def _catch_up(self, record: Run) -> Run | None:
-        watched = ops.watch(self._link, record, self._seen)
+    def _catch_up(self, record: RunRecord) -> RunRecord | None:
+        watched = ops.watch(self._store, record, self._seen)
         if watched and self._seen and (watched.run.ended or watched.run.finished < self._seen):
-            watched = ops.watch(self._link, record, 0)  # Redis may have lost some, and listed others since
+            watched = ops.watch(self._store, record, 0)  # Redis may have lost some, and listed others since
         if watched is None:
             return None
         run, self._seen = watched.run, watched.run.finished
@@ -114,7 +115,7 @@ class Wait:
             self._progress.announce(run)
             self._tell(self._progress, [number for number in watched.finished if number not in self._told])
             if run.gated and run.acknowledged != run.finished:
-                ops.steer(self._link, run.id, "acknowledge", count=run.finished)
+                ops.steer(self._store, run.id, "acknowledge", count=run.finished)
         return run
 
     def _tell(self, progress: Progress, numbers: list[int]) -> None:
@@ -129,20 +130,20 @@ class Wait:
                     for callback in self._callbacks:
                         callback(study, copy.deepcopy(trial))
 
-    def _look_around(self, run: Run) -> None:
+    def _look_around(self, run: RunRecord) -> None:
         submission = self._handle.submission
         if submission and submission.worker and run.closed != "interrupted":
             submission.worker.ensure()
-        status = Status(self._link)
+        status = Status(self._store)
         if not status.trouble:
-            reconcile.tidy_pool(self._link, status.pool)
+            reconcile(self._store, status.pool)
         if self._progress:
             self._progress.update(status, run, self._handle.finished_before)
         if error := self._dead_end(status, run):
-            ops.steer(self._link, run.id, "interrupt", grace=0)
+            ops.steer(self._store, run.id, "interrupt", grace=0)
             raise error
 
-    def _dead_end(self, status: Status, run: Run) -> BaseException | None:
+    def _dead_end(self, status: Status, run: RunRecord) -> BaseException | None:
         """The run's code loads on no worker, or it asks its script's own worker for what that lacks."""
         declines = [worker.declined.get(run.id) for worker in status.pool.workers if serves(worker, run)]
         faults = [decline for decline in declines if decline and decline.hopeless]
@@ -150,7 +151,7 @@ class Wait:
             error = exceptions.unpack(faults[0].error, faults[0].reason, faults[0].traceback)
             error.add_note("This happened on the workers before a trial began, and so cost none.")
             return error
-        wait = status.wait(run.id)
+        wait = status.reason(run.id)
         if not (wait.hopeless and run.owner) or run.attempts:
             self._hopeless_since = None
             return None
@@ -159,8 +160,8 @@ class Wait:
             return None
         return PoolError(f"This machine cannot run the trials: {wait.reason}.")
 
-    def _failure(self, run: Run) -> BaseException:
-        ending = ops.latest_failure(self._handle.link, run)
+    def _failure(self, run: RunRecord) -> BaseException:
+        ending = ops.latest_failure(self._handle.store, run)
         error = exceptions.unpack(ending.error, f"A trial failed: {ending.message}", ending.traceback)
         in_a_row = run.finished >= run.max_failures
         cause = f"{run.max_failures} trials failed in a row" if in_a_row else "All of the run's trials failed"
@@ -168,11 +169,11 @@ class Wait:
         return error
 
 
-def attend(handle: Handle, progress: Progress, callbacks: Sequence[Callback]) -> None:
+def attend(handle: RunHandle, progress: Progress, callbacks: Sequence[Callback]) -> None:
     """Wait as `optimize` does: however the wait ends, the run ends with it."""
     try:
-        with _beating(handle):
-            Wait(handle, None, progress, callbacks).until_over()
+        with _heartbeating(handle):
+            Waiter(handle, None, progress, callbacks).until_over()
     except KeyboardInterrupt:
         _interrupt(handle, progress, _SAVE_GRACE)
         progress.say("Interrupted. The next run of this study takes up its unfinished trials.")
@@ -183,32 +184,32 @@ def attend(handle: Handle, progress: Progress, callbacks: Sequence[Callback]) ->
 
 
 @contextlib.contextmanager
-def _beating(handle: Handle) -> Iterator[None]:
+def _heartbeating(handle: RunHandle) -> Iterator[None]:
     """In a thread, so that a slow callback does not make the caller look dead."""
-    done, link = threading.Event(), handle.link.hurried()
+    done, store = threading.Event(), handle.store.no_retry()
 
-    def beat() -> None:
-        while not done.wait(_BEAT_SECONDS):
+    def heartbeat() -> None:
+        while not done.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(TunequeueError):
-                link.call("caller_beat", run=handle.record.id)
+                store.call("caller_heartbeat", run=handle.record.id)
 
-    threading.Thread(target=beat, daemon=True, name="tunequeue-caller").start()
+    threading.Thread(target=heartbeat, daemon=True, name="tunequeue-caller").start()
     try:
         yield
     finally:
         done.set()
 
 
-def _interrupt(handle: Handle, progress: Progress, grace: float) -> None:
-    link, run_id = handle.link.hurried(), handle.record.id
+def _interrupt(handle: RunHandle, progress: Progress, grace: float) -> None:
+    store, run_id = handle.store.no_retry(), handle.record.id
     deadline = time.monotonic() + _WIND_DOWN_SECONDS
-    with contextlib.suppress(Unavailable), link.listening(f"run:{run_id}") as woken:
+    with contextlib.suppress(Unavailable), store.listening(f"run:{run_id}") as woken:
         try:
-            ops.steer(link, run_id, "interrupt", grace=grace)
-            if grace and any(attempt.run == run_id and attempt.saves for attempt in ops.snapshot(link).attempts):
+            ops.steer(store, run_id, "interrupt", grace=grace)
+            if grace and any(attempt.run == run_id and attempt.saves for attempt in ops.snapshot(store).attempts):
                 progress.say(f"Trials get {grace} s to reach their next save. Interrupt again not to wait.")
-            while any(run.id == run_id for run in reconcile.tidy_pool(link).runs) and time.monotonic() < deadline:
+            while any(run.id == run_id for run in reconcile(store).runs) and time.monotonic() < deadline:
                 woken(_POLL_SECONDS)
         except KeyboardInterrupt:
-            ops.steer(link, run_id, "interrupt", grace=0)
+            ops.steer(store, run_id, "interrupt", grace=0)
             raise

@@ -1,4 +1,4 @@
-"""A worker's side of its template processes, and of the trial processes that they fork."""
+"""A worker's side of its fork servers, and of the trial processes that they fork."""
 
 import asyncio
 import collections
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tunequeue.forkserver import protocol
 from tunequeue.forkserver.launch import Launch
-from tunequeue.forkserver.pipes import Channel, Output
+from tunequeue.forkserver.pipes import AsyncChannel, OutputPipe
 from tunequeue.model import Usage
 from tunequeue.policy.outcomes import Ending
 from tunequeue.store.logs import OutputBuffer
@@ -24,16 +24,16 @@ log = logging.getLogger("tunequeue")
 
 
 class TrialProcess:
-    def __init__(self, template: "Template", connection: socket.socket, output: int) -> None:
-        self.template = template
+    def __init__(self, server: "ForkServerHandle", connection: socket.socket, output: int) -> None:
+        self.server = server
         self.pid = 0
-        self.exit_code: int | None = None  # None also if it went down with its template
+        self.exit_code: int | None = None  # None also if it went down with its fork server
         self.gone = asyncio.Event()
         self.printed = OutputBuffer()
         self.on_message: Callable[[protocol.Message], None] = lambda message: None
         self.usage, self.had_neighbour = Usage(), False  # while it is kept between attempts
-        self.output = Output(output, self.printed.add)
-        self.channel = Channel(connection, lambda message: self.on_message(message) if message else None)
+        self.output = OutputPipe(output, self.printed.add)
+        self.channel = AsyncChannel(connection, lambda message: self.on_message(message) if message else None)
         self._doomed = False
 
     def pids(self) -> set[int]:
@@ -51,7 +51,7 @@ class TrialProcess:
 
     @property
     def stack_file(self) -> Path:
-        return Path(self.template.order.scratch) / f"stack-{self.pid}"
+        return Path(self.server.spec.scratch) / f"stack-{self.pid}"
 
     def ended(self, code: int | None) -> None:
         self.channel.drain()
@@ -62,10 +62,10 @@ class TrialProcess:
         self.gone.set()
 
 
-class Template:
-    def __init__(self, launch: Launch, order: protocol.Order, others: Callable[[], set[int]]) -> None:
+class ForkServerHandle:
+    def __init__(self, launch: Launch, spec: protocol.PrepareRun, others: Callable[[], set[int]]) -> None:
         """`others` gives the worker's other children, to tell them from what this one leaves behind."""
-        self.order = order
+        self.spec = spec
         self.settled = asyncio.Event()
         self.failure: Ending | None = None  # why it gives no more trials
         self.fresh_because = ""
@@ -75,19 +75,22 @@ class Template:
         self._trials: dict[int, TrialProcess] = {}
         self._clearing: asyncio.Task[None] | None = None
         self.process = launch.process
-        self._output, self._channel = Output(launch.output, self._log_output), Channel(launch.socket, self._on_message)
-        self._channel.send(order)
+        self._output, self._channel = (
+            OutputPipe(launch.output, self._log_output),
+            AsyncChannel(launch.socket, self._on_message),
+        )
+        self._channel.send(spec)
 
     def _log_output(self, data: bytes) -> None:
         for line in data.decode(errors="replace").splitlines()[-20:]:
-            log.info("Preparing %r: %s", self.order.run.study_name, plain(line[-500:]))
+            log.info("Preparing %r: %s", self.spec.run.study_name, plain(line[-500:]))
 
     def _on_message(self, message: protocol.Message | None) -> None:
         match message:
             case protocol.Ready(fresh_because):
                 if fresh_because and not self.fresh_because:
                     log.warning(
-                        "Trials of %r start from fresh interpreters: %s.", self.order.run.study_name, fresh_because
+                        "Trials of %r start from fresh interpreters: %s.", self.spec.run.study_name, fresh_because
                     )
                 self.fresh_because = fresh_because
                 self.settled.set()
@@ -106,7 +109,7 @@ class Template:
         trial = TrialProcess(self, ours, reader)
         self._forking.append(trial)
         with theirs, contextlib.suppress(OSError):
-            socket.send_fds(self._channel.wire.socket, [b"."], [theirs.fileno(), writer])
+            socket.send_fds(self._channel.channel.socket, [b"."], [theirs.fileno(), writer])
         os.close(writer)
         return trial
 
@@ -135,11 +138,11 @@ class Template:
         ):
             await asyncio.sleep(0.005)
         code = self.process.returncode
-        self.failure = self.failure or Ending("lost", f"its template process {describe_exit(code or 0)}")
+        self.failure = self.failure or Ending("lost", f"its fork server {describe_exit(code or 0)}")
         for trial in (*self._trials.values(), *self._forking):
             trial.ended(None)
         self._output.close()
-        shutil.rmtree(self.order.scratch, ignore_errors=True)
+        shutil.rmtree(self.spec.scratch, ignore_errors=True)
         self.settled.set()
         self.gone.set()
 

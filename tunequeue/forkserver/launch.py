@@ -1,4 +1,4 @@
-"""Starting a template process. This imports little, so that a worker can do it before its own imports."""
+"""Starting a fork server. This imports little, so that a worker can do it before its own imports."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ _LAUNCHER_VARIABLES = {
 }
 
 
-def template_environment(chosen: dict[str, str]) -> dict[str, str]:
+def server_environment(chosen: dict[str, str]) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -36,10 +36,10 @@ def template_environment(chosen: dict[str, str]) -> dict[str, str]:
 
 
 class Launch:
-    """A template that imports Optuna, and then waits for its order."""
+    """A fork server that imports Optuna, and then waits for its order."""
 
     def __init__(self, chosen: dict[str, str]) -> None:
-        self.environment = template_environment(chosen)
+        self.environment = server_environment(chosen)
         self.socket, theirs = socket.socketpair()
         self.output, writer = os.pipe()
         with theirs, open(writer, "wb") as output:

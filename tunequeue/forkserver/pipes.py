@@ -13,7 +13,7 @@ from tunequeue.forkserver import protocol
 _READ_BYTES, _FLOOD_PAUSE = 2**16, 0.002
 
 
-class Output:
+class OutputPipe:
     """A pipe that is read without blocking, and slowly enough that a flood cannot take the worker's time."""
 
     def __init__(self, reader: int, on_data: Callable[[bytes], None]) -> None:
@@ -53,20 +53,20 @@ class Output:
         os.close(self._reader)
 
 
-class Channel:
+class AsyncChannel:
     def __init__(self, ours: socket.socket, on_message: Callable[[protocol.Message | None], None]) -> None:
-        self.wire, self._on_message = protocol.Wire(ours), on_message
+        self.channel, self._on_message = protocol.Channel(ours), on_message
         asyncio.get_running_loop().add_reader(ours, self.drain)
 
     def send(self, message: protocol.Message) -> None:
         with contextlib.suppress(OSError):  # it has died, which we are about to hear
-            self.wire.send(message)
+            self.channel.send(message)
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while self.wire.socket.fileno() >= 0:
+            while self.channel.socket.fileno() >= 0:
                 try:
-                    message = self.wire.receive(wait=False)
+                    message = self.channel.receive(wait=False)
                 except msgspec.DecodeError:  # the user's code has written to a descriptor of ours
                     message = None
                 if message is None:
@@ -74,6 +74,6 @@ class Channel:
                 self._on_message(message)
 
     def close(self) -> None:
-        if self.wire.socket.fileno() >= 0:
-            asyncio.get_running_loop().remove_reader(self.wire.socket)
-            self.wire.socket.close()
+        if self.channel.socket.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self.channel.socket)
+            self.channel.socket.close()

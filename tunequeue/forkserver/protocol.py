@@ -1,4 +1,4 @@
-"""The messages between a worker, its templates and their trial processes."""
+"""The messages between a worker, its fork servers and their trial processes."""
 
 import signal
 import socket
@@ -7,7 +7,7 @@ import threading
 
 import msgspec
 
-from tunequeue.model import Attempt, Run
+from tunequeue.model import Attempt, RunRecord
 from tunequeue.policy.outcomes import Ending
 
 STACK_SIGNAL = signal.SIGUSR2  # makes a trial process write its stack to `stack-PID` in the scratch folder
@@ -19,11 +19,11 @@ class _Message(msgspec.Struct, tag=True):
     pass
 
 
-class Order(_Message):
-    """Worker to template: what to prepare. It goes by socket, since the URL may hold a password."""
+class PrepareRun(_Message):
+    """Worker to fork server: what to prepare. It goes by socket, since the URL may hold a password."""
 
     url: str
-    run: Run
+    run: RunRecord
     scratch: str
     host: str
     home: str  # the worker's own directory, for outputs where the script's is not seen
@@ -35,7 +35,7 @@ class Order(_Message):
 class Assignment(_Message):
     """Worker to trial process."""
 
-    order: Order
+    spec: PrepareRun
     attempt: Attempt
     memory_fraction: float
 
@@ -76,11 +76,11 @@ class Ended(_Message):
     stays: bool = False  # the process waits for another assignment
 
 
-Message = Order | Assignment | Ready | Forked | Exited | Claimed | Reported | Waiting | Ended
+Message = PrepareRun | Assignment | Ready | Forked | Exited | Claimed | Reported | Waiting | Ended
 _decode = msgspec.msgpack.Decoder(Message).decode
 
 
-class Wire:
+class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._buffer = bytearray()

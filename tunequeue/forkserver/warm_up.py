@@ -1,21 +1,21 @@
-"""A dummy trial in the template, so that no fork has to do what libraries do on their first use."""
+"""A dummy trial in the fork server, so that no fork has to do what libraries do on their first use."""
 
 import msgspec
 import optuna
 
 from tunequeue.optuna_ext import entries
-from tunequeue.optuna_ext.replay import Replica
+from tunequeue.optuna_ext.replay import ReplayedStudy
 from tunequeue.shipping import strategy
 from tunequeue.store import ops
 
 
-def rehearse() -> None:
+def warm_up() -> None:
     storage = optuna.storages.InMemoryStorage()
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(storage=storage, sampler=optuna.samplers.TPESampler(n_startup_trials=8))
     optuna.logging.set_verbosity(verbosity)
-    replica, code = Replica(0), strategy.Code()
+    replayed, code = ReplayedStudy(0), strategy.Code()
     for _ in range(10):  # Python specializes a function at its eighth call
         trial = study.ask()
         trial.report(trial.suggest_float("x", 0, 1), 0)
@@ -23,5 +23,5 @@ def rehearse() -> None:
         study.tell(trial, 0)
         strategy.load_state(strategy.dump_state("sampler", (study.sampler, study.pruner), code, study), code, study)
         entries.decode_distribution(entries.encode_distribution(trial.distributions["x"]))
-        replica.apply(entries.decode(entries.encode(entries.Op.CREATE_TRIAL, datetime_start="2000-01-01T00:00Z")))
+        replayed.apply(entries.decode(entries.encode(entries.Op.CREATE_TRIAL, datetime_start="2000-01-01T00:00Z")))
         msgspec.json.decode(msgspec.json.encode(ops.Claim(0, 0, 0)), type=ops.Claim)

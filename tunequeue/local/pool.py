@@ -22,7 +22,7 @@ from tunequeue.errors import OptionError, PoolError
 from tunequeue.local import keeper
 from tunequeue.local.server import find_server
 from tunequeue.store import artifacts
-from tunequeue.store.client import Link, open_client
+from tunequeue.store.client import Store, open_client
 
 _START_SECONDS = 120  # a large study takes a while to load
 _LONGEST_LOG = 5 * 2**20
@@ -64,7 +64,7 @@ class LocalPool:
         self._sockets = Path(f"/tmp/tunequeue-{os.getuid()}-{name[:16]}")
         self._url = f"unix://:{password}@{self._sockets}/redis"
         self._join()
-        self.link = Link(self._url, revive=self._revive)
+        self.store = Store(self._url, revive=self._revive)
         atexit.register(self._leave, os.getpid())
 
     def _is_member(self) -> bool:
@@ -193,7 +193,7 @@ class LocalPool:
     def stop_listening(self) -> None:
         self._listen = None
         with contextlib.suppress(redis.RedisError):
-            self.link.client.config_set("port", 0)
+            self.store.client.config_set("port", 0)
 
     def _leave(self, pid: int) -> None:
         """If we are the last, wait for Redis to have stopped, so that the folder can be moved or deleted."""

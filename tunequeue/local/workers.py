@@ -84,9 +84,9 @@ class OwnWorker:
         self.release()
         with contextlib.suppress(Unavailable, subprocess.TimeoutExpired):
             if self._pid == os.getpid() and self._worker.process.poll() is None:
-                link = self._pool.link.hurried()
-                if not any(run.owner == self.owner for run in ops.snapshot(link).runs):
-                    link.guard(lambda: link.wake("workers"))
+                store = self._pool.store.no_retry()
+                if not any(run.owner == self.owner for run in ops.snapshot(store).runs):
+                    store.with_retry(lambda: store.wake("workers"))
                     self._worker.process.wait(_EXIT_SECONDS)
 
 

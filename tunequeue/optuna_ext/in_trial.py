@@ -6,21 +6,21 @@ from typing import Any, Protocol
 from tunequeue.optuna_ext import exhaustion
 from tunequeue.optuna_ext.shared_study import SharedStudy, SharedTrial
 from tunequeue.store import ops
-from tunequeue.trial.runtime import Stage
+from tunequeue.trial.runtime import RunRuntime
 
 _JUST_REPORTED = 0.001  # seconds. A report's reply has brought all that the pruner needs
 
 
 class TrialStudy(SharedStudy):
-    def __init__(self, stage: Stage, name: str) -> None:
-        super().__init__(name, stage.storage)
-        self._run_id = stage.run.id
+    def __init__(self, runtime: RunRuntime, name: str) -> None:
+        super().__init__(name, runtime.storage)
+        self._run_id = runtime.run.id
         self._telling = False
 
     def stop(self) -> None:
         # A sampler that enumerates asks to stop on seeing trials that have not chosen yet; `shortage` decides.
         if not (self._telling and exhaustion.enumerates(self.sampler)):
-            ops.steer(self._link, self._run_id, "close", why="asked")
+            ops.steer(self._store, self._run_id, "close", why="asked")
 
     def optimize(self, *args: Any, **kwargs: Any) -> None:
         raise RuntimeError("Nested invocation of `Study.optimize` method isn't allowed.")

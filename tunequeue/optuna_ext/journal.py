@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
-from tunequeue.errors import Vacate
+from tunequeue.errors import Preempted
 from tunequeue.optuna_ext import entries
-from tunequeue.optuna_ext.replay import Replica
-from tunequeue.store.client import Link, Refused, Unavailable, log
+from tunequeue.optuna_ext.replay import ReplayedStudy
+from tunequeue.store.client import Refused, Store, Unavailable, log
 
 _PAGE = 10_000
 
@@ -29,8 +29,8 @@ class _Write(NamedTuple):
 
 
 class Journal:
-    def __init__(self, link: Link, study_id: int) -> None:
-        self.link = link
+    def __init__(self, store: Store, study_id: int) -> None:
+        self.store = store
         self.study_id = study_id
         self.lock = threading.RLock()
         self.offline = False  # the last exchange was put off
@@ -43,7 +43,7 @@ class Journal:
         self._rewind()
 
     def _rewind(self) -> None:
-        self.replica = Replica(self.study_id)
+        self.replayed = ReplayedStudy(self.study_id)
         self._read, self._last = 0, b""
 
     @property
@@ -80,11 +80,11 @@ class Journal:
             self._unsent.append(_Write(entry, {name: value for name, value in note.items() if value is not None}))
             return self._exchange(entry)
 
-    def sync(self) -> Replica:
+    def sync(self) -> ReplayedStudy:
         with self.lock:
             if self._unsent or self._answered < self._fresh_from:
                 self._exchange()
-            return self.replica
+            return self.replayed
 
     def flush(self) -> None:
         """Send the writes that were put off."""
@@ -96,7 +96,7 @@ class Journal:
         if self._deferring and began < self._next_try:
             return -1
         try:
-            number = self._catch_up(self.link.hurried() if self._deferring else self.link, own)
+            number = self._catch_up(self.store.no_retry() if self._deferring else self.store, own)
         except Unavailable:
             if not self._deferring:
                 self._unsent.clear()
@@ -108,11 +108,11 @@ class Journal:
         self.offline, self._next_try, self._answered = False, 0, time.monotonic()
         return number
 
-    def _catch_up(self, link: Link, own: bytes) -> int:
+    def _catch_up(self, store: Store, own: bytes) -> int:
         number, rejected = -1, None
         while True:
             try:
-                reply = link.call(
+                reply = store.call(
                     "journal",
                     [write.entry for write in self._unsent],
                     study=self.study_id,
@@ -130,12 +130,12 @@ class Journal:
             taken, self._unsent = [] if rejected else self._unsent, []
             for write in taken:
                 self._keep(write) if "curve" in write.note else self._unsent.append(write)
-            for entry in self._fetch(link, fields["key"], fields["length"]) if "key" in fields else reply.raw:
+            for entry in self._fetch(store, fields["key"], fields["length"]) if "key" in fields else reply.raw:
                 if self._unsent and entry == self._unsent[0].entry:
                     self._keep(self._unsent.pop(0))
                 if entry == own:
-                    number = len(self.replica)
-                self.replica.apply(entries.decode(entry))
+                    number = len(self.replayed)
+                self.replayed.apply(entries.decode(entry))
                 self._read, self._last = self._read + 1, entry
             if self._read >= fields["length"] and not self._unsent:
                 if rejected:
@@ -146,10 +146,10 @@ class Journal:
         if self._fence:
             self._sent.append(write)
 
-    def _fetch(self, link: Link, key: str, length: int) -> list[bytes]:
+    def _fetch(self, store: Store, key: str, length: int) -> list[bytes]:
         """From our last entry on, which shows whether the journal has lost its tail since the script looked."""
         first, last = max(self._read - 1, 0), min(self._read + _PAGE, length) - 1
-        page = cast(list[bytes], link.guard(lambda: link.client.lrange(key, first, last)))
+        page = cast(list[bytes], store.with_retry(lambda: store.client.lrange(key, first, last)))
         if not self._read:
             return page
         return page[1:] if page[:1] == [self._last] else []
@@ -162,5 +162,5 @@ class Journal:
             return
         self._unsent.clear()
         if refusal.why == "fenced":
-            raise Vacate("this attempt no longer owns its trial") from None
+            raise Preempted("this attempt no longer owns its trial") from None
         raise KeyError(f"There is no study with id {self.study_id}. It may have been deleted.") from None

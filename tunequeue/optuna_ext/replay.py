@@ -11,7 +11,7 @@ from tunequeue.optuna_ext.entries import Op, decode_distribution, decode_time
 TRIALS_PER_STUDY = 10**9  # a trial's id is its study's id times this, plus its number
 
 
-class Replica:
+class ReplayedStudy:
     """Applies entries as Optuna's journal storage does, but copies a trial only after someone has read it.
 
     Optuna copies all of a trial's reports for each new one, so that loading takes quadratic time.

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from tunequeue.errors import ShippingError, Vacate
+from tunequeue.errors import Preempted, ShippingError
 from tunequeue.shipping import strategy
-from tunequeue.store.client import Link, Refused
+from tunequeue.store.client import Refused, Store
 
 _QUIET_SECONDS = 0.2  # a shorter wait is not shown
 
@@ -19,26 +19,26 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-class Shared:
+class SharedObject:
     def __init__(
-        self, what: Literal["sampler", "pruner"], link: Link, study_id: int, study: object, default: Callable[[], Any]
+        self, what: Literal["sampler", "pruner"], store: Store, study_id: int, study: object, default: Callable[[], Any]
     ) -> None:
         self.attempt: str | None = None  # within a trial: fences the lock, and nothing is offered
         self.on_wait: Callable[[str], None] = lambda reason: None
         self.meanwhile: Callable[[], object] = lambda: None  # in a long wait, so that the turn need not do it
-        self._what, self._link, self._study, self._default = what, link, study, default
+        self._what, self._store, self._study, self._default = what, store, study, default
         self._where = {"what": what, "study": study_id}
         self._value: Any = None
         self._code, self._code_id = strategy.Code(), ""
         self._state, self._version = b"", ""  # as last stored or fetched
         self.lock = threading.RLock()  # among this process's threads
-        self._in_turn = False
+        self._holding = False
 
     @property
     def value(self) -> Any:
         if self._value is None:
             try:
-                self._take(None)
+                self._acquire(None)
             except Refused:
                 self._value = self._default()
         return self._value
@@ -61,69 +61,69 @@ class Shared:
             self._code, self._code_id, self._state, self._version = code, _digest(pickled_code), state, ""
             names = {"origin": origin, "code_id": self._code_id, "version": os.urandom(8).hex()}
             try:
-                self._link.call("offer", [state, pickled_code], **names, **self._where)
+                self._store.call("offer_shared", [state, pickled_code], **names, **self._where)
             except Refused:
                 raise KeyError("This study has been deleted. Create it again.") from None
 
     def refresh(self) -> None:
         with self.lock:
-            if not self._in_turn:
-                self._take_or_offer(None)
+            if not self._holding:
+                self._acquire_or_offer(None)
 
     def catch_up(self) -> None:
         """Bring the caller's own object to where the trials have left it, if it has one."""
         with self.lock, contextlib.suppress(Refused, ShippingError):
             if self._value is not None and self._state == self._dump():
-                self._take(None)
+                self._acquire(None)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         with self.lock:
-            if self._in_turn:
+            if self._holding:
                 yield
                 return
             holder = os.urandom(8).hex()
             try:
-                self._take_or_offer(holder)
+                self._acquire_or_offer(holder)
             except BaseException:
                 with contextlib.suppress(Exception):
-                    self._link.hurried().call("give", holder=holder, **self._where)
+                    self._store.no_retry().call("release_shared", holder=holder, **self._where)
                 raise
-            self._in_turn = True
+            self._holding = True
             try:
                 yield
             finally:
-                self._in_turn = False
-                self._give(holder)
+                self._holding = False
+                self._release(holder)
 
-    def _take_or_offer(self, holder: str | None) -> None:
+    def _acquire_or_offer(self, holder: str | None) -> None:
         if not self.attempt:
             self.offer(with_code=False)
         try:
-            self._take(holder)
+            self._acquire(holder)
         except Refused:  # Redis has lost it
             if self.attempt:
-                raise Vacate(f"the study's {self._what} is missing") from None
+                raise Preempted(f"the study's {self._what} is missing") from None
             self._state = b""
             self.offer()
-            self._take(holder)
+            self._acquire(holder)
 
-    def _take(self, holder: str | None) -> None:
+    def _acquire(self, holder: str | None) -> None:
         waited = False
         while True:
             try:
                 known = {"version": self._version, "code_id": self._code_id}
-                reply = self._link.call("take", holder=holder, attempt=self.attempt, **known, **self._where)
+                reply = self._store.call("acquire_shared", holder=holder, attempt=self.attempt, **known, **self._where)
             except Refused as refusal:
                 if refusal.why == "fenced":
-                    raise Vacate("this attempt no longer owns its trial") from None
+                    raise Preempted("this attempt no longer owns its trial") from None
                 raise
             fields = reply.fields
             if "wait_on" not in fields:
                 break
             # Each release wakes one waiter. Were a thousand to ask often as well, they would crowd out the holder.
-            seconds = self._link.longest_block if waited else _QUIET_SECONDS
-            freed = self._link.guard(functools.partial(self._link.client.blpop, [fields["wait_on"]], seconds))
+            seconds = self._store.longest_block if waited else _QUIET_SECONDS
+            freed = self._store.with_retry(functools.partial(self._store.client.blpop, [fields["wait_on"]], seconds))
             if not freed:
                 self.meanwhile()
             if not freed and not waited:
@@ -156,10 +156,12 @@ class Shared:
     def _dump(self) -> bytes:
         return strategy.dump_state(self._what, self._value, self._code, self._study)
 
-    def _give(self, holder: str) -> None:
+    def _release(self, holder: str) -> None:
         changed = []
         try:
             if (state := self._dump()) != self._state:
                 self._state, self._version, changed = state, os.urandom(8).hex(), [state]
         finally:
-            self._link.call("give", changed, holder=holder, attempt=self.attempt, version=self._version, **self._where)
+            self._store.call(
+                "release_shared", changed, holder=holder, attempt=self.attempt, version=self._version, **self._where
+            )

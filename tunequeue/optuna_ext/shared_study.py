@@ -11,7 +11,7 @@ from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.optuna_ext import private
-from tunequeue.optuna_ext.shared import Shared
+from tunequeue.optuna_ext.shared import SharedObject
 from tunequeue.optuna_ext.storage import JournalsStorage
 
 
@@ -21,9 +21,9 @@ class SharedStudy(optuna.Study):
     def __init__(self, study_name: str, storage: JournalsStorage) -> None:
         study_id = storage.get_study_id_from_name(study_name)
         private.adopt(self, study_name, storage, study_id)
-        self._id, self._link, self._journal = study_id, storage._link, storage._journal(study_id)
-        self._sampler = Shared("sampler", self._link, study_id, self, TPESampler)
-        self._pruner = Shared("pruner", self._link, study_id, self, MedianPruner)
+        self._id, self._store, self._journal = study_id, storage._store, storage._journal(study_id)
+        self._sampler = SharedObject("sampler", self._store, study_id, self, TPESampler)
+        self._pruner = SharedObject("pruner", self._store, study_id, self, MedianPruner)
         self._shared = self._sampler, self._pruner
 
     @contextlib.contextmanager
@@ -53,7 +53,7 @@ class SharedStudy(optuna.Study):
 
     def ask(self, fixed_distributions: dict[str, BaseDistribution] | None = None) -> optuna.Trial:
         self._pruner.refresh()
-        with self._sampler.turn():
+        with self._sampler.locked():
             trial = super().ask(fixed_distributions)
         trial.__class__ = SharedTrial
         return trial
@@ -65,13 +65,13 @@ class SharedStudy(optuna.Study):
         state: TrialState | None = None,
         skip_if_finished: bool = False,
     ) -> FrozenTrial:
-        with self._hooks_turn(), self._journal.reading_once():
+        with self._lock_for_hooks(), self._journal.reading_once():
             return super().tell(trial, values, state, skip_if_finished)
 
-    def _hooks_turn(self) -> contextlib.AbstractContextManager[None]:
+    def _lock_for_hooks(self) -> contextlib.AbstractContextManager[None]:
         """For a trial's beginning and end, which should not wait for a slow draw unless the sampler needs that."""
         in_trial = self._sampler.attempt is not None
-        return contextlib.nullcontext() if in_trial and private.only_draws(self.sampler) else self._sampler.turn()
+        return contextlib.nullcontext() if in_trial and private.only_draws(self.sampler) else self._sampler.locked()
 
 
 class SharedTrial(private.HookedTrial):
@@ -80,7 +80,7 @@ class SharedTrial(private.HookedTrial):
     study: SharedStudy
 
     def _around_suggestion(self, draws: bool) -> contextlib.AbstractContextManager[object]:
-        return self.study._sampler.turn() if draws else self.study._sampler.lock
+        return self.study._sampler.locked() if draws else self.study._sampler.lock
 
     @property
     def relative_params(self) -> dict[str, Any]:
@@ -89,5 +89,5 @@ class SharedTrial(private.HookedTrial):
 
     def should_prune(self) -> bool:
         shared = self.study._pruner
-        with shared.turn() if private.pruner_may_change(shared.value) else contextlib.nullcontext():
+        with shared.locked() if private.pruner_may_change(shared.value) else contextlib.nullcontext():
             return super().should_prune()

@@ -19,22 +19,23 @@ from tunequeue.optuna_ext.entries import Op
 from tunequeue.optuna_ext.journal import Journal
 from tunequeue.optuna_ext.private import FrozenStudy
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
-from tunequeue.store import catalog, reconcile
+from tunequeue.store import catalog
 from tunequeue.store.checkpoints import delete_all
-from tunequeue.store.client import Link, Refused
+from tunequeue.store.client import Refused, Store
+from tunequeue.store.reconcile import reconcile
 
 REPLACES = "tunequeue:replaces"  # a system attribute: the failed trial whose place this one takes
 SEED = "tunequeue:fixed_seed"  # a system attribute of a waiting trial: its seed, whatever the run's
 
 
 class JournalsStorage(BaseStorage):
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._journals: dict[int, Journal] = {}
 
     def _journal(self, study_id: int) -> Journal:
         if study_id not in self._journals:
-            self._journals.setdefault(study_id, Journal(self._link, study_id))
+            self._journals.setdefault(study_id, Journal(self._store, study_id))
         return self._journals[study_id]
 
     def create_new_study(self, directions: Sequence[StudyDirection], study_name: str | None = None) -> int:
@@ -44,19 +45,19 @@ class JournalsStorage(BaseStorage):
         entry = entries.encode(Op.CREATE_STUDY, study_name=name, directions=list(directions))
         signs = [-1 if direction == StudyDirection.MAXIMIZE else 1 for direction in directions]
         try:
-            reply = self._link.call("create_study", [entry], name=name, uid=os.urandom(4).hex(), signs=signs)
+            reply = self._store.call("create_study", [entry], name=name, uid=os.urandom(4).hex(), signs=signs)
         except Refused:
             raise DuplicatedStudyError(f"A study named {name!r} exists already.") from None
         return int(reply.fields["id"])
 
     def delete_study(self, study_id: int) -> None:
-        study = catalog.by_id(self._link, study_id)
+        study = catalog.by_id(self._store, study_id)
         running = TunequeueError(f"The study {study.name!r} is running. End it first, with `tunequeue stop`.")
-        if any(run.study == study_id for run in reconcile.tidy_pool(self._link).runs):
+        if any(run.study == study_id for run in reconcile(self._store).runs):
             raise running
-        delete_all(self._link, study_id)
+        delete_all(self._store, study_id)
         try:
-            self._link.call("delete_study", study=study_id)
+            self._store.call("delete_study", study=study_id)
         except Refused as refusal:
             if refusal.why == "running":
                 raise running from None
@@ -69,13 +70,13 @@ class JournalsStorage(BaseStorage):
         self._journal(study_id).write(entries.encode(Op.STUDY_SYSTEM_ATTR, study_id=0, system_attr={key: value}))
 
     def get_study_id_from_name(self, study_name: str) -> int:
-        return catalog.by_name(self._link, study_name).id
+        return catalog.by_name(self._store, study_name).id
 
     def get_study_name_from_id(self, study_id: int) -> str:
-        return catalog.by_id(self._link, study_id).name
+        return catalog.by_id(self._store, study_id).name
 
     def get_study_directions(self, study_id: int) -> list[StudyDirection]:
-        return _directions(catalog.by_id(self._link, study_id))
+        return _directions(catalog.by_id(self._store, study_id))
 
     def get_study_user_attrs(self, study_id: int) -> dict[str, Any]:
         return self._journal(study_id).sync().user_attrs
@@ -85,12 +86,12 @@ class JournalsStorage(BaseStorage):
 
     def get_all_studies(self) -> list[FrozenStudy]:
         studies = []
-        for study in catalog.all_studies(self._link):
+        for study in catalog.all_studies(self._store):
             try:
-                replica = self._journal(study.id).sync()
+                replayed = self._journal(study.id).sync()
             except KeyError:
                 continue  # deleted just now
-            user_attrs, system_attrs = copy.deepcopy((replica.user_attrs, replica.system_attrs))
+            user_attrs, system_attrs = copy.deepcopy((replayed.user_attrs, replayed.system_attrs))
             studies.append(
                 FrozenStudy(study.name, None, user_attrs, system_attrs, study.id, directions=_directions(study))
             )
@@ -129,8 +130,8 @@ class JournalsStorage(BaseStorage):
         text = entries.encode_distribution(distribution)
         value = param_value_internal
         self._write(trial_id, Op.PARAM, param_name=param_name, param_value_internal=value, distribution=text)
-        replica = self._journal(trial_id // TRIALS_PER_STUDY).replica
-        replica.check_distribution(param_name, entries.decode_distribution(text))
+        replayed = self._journal(trial_id // TRIALS_PER_STUDY).replayed
+        replayed.check_distribution(param_name, entries.decode_distribution(text))
 
     def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
         moment = "datetime_complete" if state.is_finished() else "datetime_start"
@@ -157,7 +158,7 @@ class JournalsStorage(BaseStorage):
         with journal.lock:
             if not 0 <= number < len(journal.sync()):
                 raise KeyError(f"There is no trial {number}.")
-            return journal.replica.trial(number)
+            return journal.replayed.trial(number)
 
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None

@@ -5,8 +5,8 @@ import sys
 from collections import Counter
 from typing import NamedTuple
 
-from tunequeue.model import Pool, Run, Worker
-from tunequeue.policy.fit import Seat, has_labels
+from tunequeue.model import PoolSnapshot, RunRecord, Worker
+from tunequeue.policy.fit import Device, has_labels
 from tunequeue.schedulers.pbt.decisions import may_train
 from tunequeue.util.text import count
 
@@ -29,7 +29,7 @@ class Demand(NamedTuple):
     notable: bool = False  # whether that is worth a line to someone who is watching
 
 
-def promised(pool: Pool) -> Counter[int]:
+def promised(pool: PoolSnapshot) -> Counter[int]:
     """For each study, the trials that its runs have under way."""
     totals: Counter[int] = Counter()
     for run in pool.runs:
@@ -37,19 +37,19 @@ def promised(pool: Pool) -> Counter[int]:
     return totals
 
 
-def timed_out(run: Run, pool: Pool) -> bool:
+def timed_out(run: RunRecord, pool: PoolSnapshot) -> bool:
     return run.deadline is not None and pool.real_time >= run.deadline
 
 
-def serves(worker: Worker, run: Run) -> bool:
+def serves(worker: Worker, run: RunRecord) -> bool:
     return worker.owner == run.owner
 
 
-def left_of_total(run: Run, under_way: int) -> int:
+def left_of_total(run: RunRecord, under_way: int) -> int:
     return sys.maxsize if run.total_trials is None else run.total_trials - run.study_finished - under_way
 
 
-def demand(run: Run, pool: Pool, under_way: int) -> Demand:
+def demand(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
     """`under_way` is the study's entry in `promised`."""
     if run.paused:
         cause = "after too many failures in a row" if run.paused == "failures" else "by request"
@@ -87,13 +87,14 @@ def demand(run: Run, pool: Pool, under_way: int) -> Demand:
     return Demand(resumed, max(fresh, 0), reason, notable)
 
 
-def gpus_wanted(worker: Worker, pool: Pool) -> tuple[bool, int]:
+def gpus_wanted(worker: Worker, pool: PoolSnapshot) -> tuple[bool, int]:
     """Whether any run could use the worker's GPUs, and the most that one trial now waits for (0: none waits)."""
     under_way, active, width = promised(pool), False, 0
     for run in pool.runs:
         cards = math.ceil(run.gpus) if isinstance(run.gpus, int | float) else run.processes
         suitable = sum(
-            card.memory_mib >= run.gpu_memory_mib and has_labels(Seat(worker, card), run.where) for card in worker.cards
+            card.memory_mib >= run.gpu_memory_mib and has_labels(Device(worker, card), run.where)
+            for card in worker.cards
         )
         if serves(worker, run) and 0 < math.ceil(cards / run.processes) <= suitable and run.id not in worker.declined:
             active = True
@@ -106,7 +107,7 @@ def gpus_wanted(worker: Worker, pool: Pool) -> tuple[bool, int]:
     return active, width
 
 
-def _hold(run: Run, pool: Pool) -> str:
+def _hold(run: RunRecord, pool: PoolSnapshot) -> str:
     """A trial that cannot save holds back the others, which would only meet the same full disk."""
     own = {attempt.id for attempt in pool.attempts if attempt.run == run.id}
     for worker in pool.workers:

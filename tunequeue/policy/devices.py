@@ -68,21 +68,21 @@ class Reading:
     fault: str = ""
 
 
-class Company(NamedTuple):
+class ForeignUse(NamedTuple):
     """Who is on a card besides our trials."""
 
-    strangers: frozenset[int] = frozenset()
+    foreign_pids: frozenset[int] = frozenset()
     neighbour: str = ""  # who is computing on it
     foreign_mib: int = 0  # all memory that is not ours, the desktop's too
 
 
-def bare_contexts(reading: Reading, strangers: Collection[int], most: int) -> list[int]:
+def bare_contexts(reading: Reading, foreign_pids: Collection[int], most: int) -> list[int]:
     """Where ids do not match, the processes that may be `most` idle ones of ours that have started CUDA."""
-    small = [pid for pid in strangers if reading.compute[pid] < _DESKTOP_MIB and pid not in reading.graphics]
+    small = [pid for pid in foreign_pids if reading.compute[pid] < _DESKTOP_MIB and pid not in reading.graphics]
     return sorted(small, key=reading.compute.__getitem__)[:most]
 
 
-def held_mib(reading: Reading, others: Company, pids: Collection[int], trials: int, ids_match: bool) -> int:
+def held_mib(reading: Reading, others: ForeignUse, pids: Collection[int], trials: int, ids_match: bool) -> int:
     """What one of our `trials` on a card holds. Where NVML does not say, an even part of all that is ours."""
     listed = [reading.compute[pid] for pid in pids if pid in reading.compute]
     if ids_match and (any(listed) or not listed):
@@ -91,16 +91,16 @@ def held_mib(reading: Reading, others: Company, pids: Collection[int], trials: i
     return ours // trials if ours > _DRIFT_MIB else 0
 
 
-def company(
+def foreign_use(
     reading: Reading,
     card_mib: int,
-    before: Company,
+    before: ForeignUse,
     *,
     ours: Collection[int],
     harmless: Collection[int],
     ids_match: bool,
-) -> Company:
-    """`ours` are the processes of our trials on the card; `harmless`, MPS servers, templates and waiting scripts.
+) -> ForeignUse:
+    """`ours` are the processes of our trials on the card; `harmless`, MPS servers, fork servers and waiting scripts.
 
     `ids_match` is whether NVML has ever listed a process of ours. In a container it lists none, or lists
     them under the host's ids, and then a newcomer may be our own trial.
@@ -108,7 +108,7 @@ def company(
     desktop = {pid for pid in reading.graphics if reading.compute.get(pid, 0) < _DESKTOP_MIB}
     quiet_mib = sum({**reading.graphics, **reading.compute}.get(pid, 0) for pid in desktop.union(harmless))
     unknown = set(reading.compute).difference(ours, harmless, desktop)
-    newcomers = unknown - before.strangers
+    newcomers = unknown - before.foreign_pids
     if ours and not ids_match and len(newcomers) <= len(ours):
         unknown -= newcomers
     elif ours and not ids_match:
@@ -116,12 +116,12 @@ def company(
     if unknown:
         mib = sum(reading.compute[pid] for pid in unknown)
         pids = ", ".join(map(str, sorted(unknown)[:3])) + (" and others" if len(unknown) > 3 else "")
-        return Company(frozenset(unknown), f"pid {pids} ({gib(mib)})", mib + quiet_mib)
+        return ForeignUse(frozenset(unknown), f"pid {pids} ({gib(mib)})", mib + quiet_mib)
     if ours and not reading.compute:
         return before  # its memory is ours or theirs, and nothing tells which
     if ours or reading.used_mib is None:
-        return Company(foreign_mib=quiet_mib)
+        return ForeignUse(foreign_mib=quiet_mib)
     hidden = reading.used_mib - quiet_mib
     if hidden > max(_DESKTOP_MIB, card_mib / 20) and not reading.compute:
-        return Company(neighbour=f"a process that is hidden from here ({gib(hidden)})", foreign_mib=reading.used_mib)
-    return Company(foreign_mib=reading.used_mib)
+        return ForeignUse(neighbour=f"a process that is hidden from here ({gib(hidden)})", foreign_mib=reading.used_mib)
+    return ForeignUse(foreign_mib=reading.used_mib)

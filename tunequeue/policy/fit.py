@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from tunequeue.model import Card, Gpus, Need, Run, Usage, Worker
+from tunequeue.model import Card, GpuRequest, Need, RunRecord, Usage, Worker
 from tunequeue.policy.packing import Evidence
 from tunequeue.util.text import count, gib
 
@@ -15,27 +15,27 @@ _ROUNDING = 1e-6
 _LEAST_MIB = 256  # a process that uses CUDA holds about this much before its first tensor
 
 
-class Kind(enum.IntEnum):
+class Severity(enum.IntEnum):
     FULL = 0  # our own trials are in the way
-    TURN = 1  # another pool's are, and it will take turns
+    OTHER_POOL = 1  # another pool's are, and it will take turns
     OUTSIDE = 2  # someone else must act
     NEVER = 3
 
 
 class Obstacle(NamedTuple):
-    kind: Kind
+    kind: Severity
     reason: str
     routine: bool = False  # no news: the pool is simply in use
 
 
-_BUSY = Obstacle(Kind.FULL, "", routine=True)
+_BUSY = Obstacle(Severity.FULL, "", routine=True)
 
 
 @dataclass(eq=False)
-class Tenant:
-    """An attempt on a seat, or one that is about to be."""
+class Allocation:
+    """An attempt on a device, or one that is about to be."""
 
-    run: Run
+    run: RunRecord
     share: float
     attempt: str = ""
     saves: bool = False
@@ -43,11 +43,11 @@ class Tenant:
 
 
 @dataclass(eq=False)
-class Seat:
+class Device:
     worker: Worker
     card: Card | None
     drained: bool = False
-    tenants: list[Tenant] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -55,15 +55,17 @@ class Seat:
 
     @property
     def load(self) -> float:
-        return sum(tenant.share for tenant in self.tenants) / (1 if self.card else self.worker.cpu_slots or 1)
+        return sum(allocation.share for allocation in self.allocations) / (
+            1 if self.card else self.worker.cpu_slots or 1
+        )
 
 
 @dataclass
-class Ask:
+class Request:
     """What one trial of a run needs."""
 
-    run: Run
-    gpus: Gpus | None  # None: packed by `gpu_memory`
+    run: RunRecord
+    gpus: GpuRequest | None  # None: packed by `gpu_memory`
     evidence: Evidence
     need: Need = field(default_factory=Need)
     number: int | None = None
@@ -94,7 +96,7 @@ class Ask:
         return min(max(share, max(self.run.gpu_memory_mib, _LEAST_MIB) / usable), 1)
 
 
-def cpu_slots(worker: Worker, run: Run) -> int:
+def cpu_slots(worker: Worker, run: RunRecord) -> int:
     return max(worker.cpu_slots, (run.n_jobs or 1) * run.processes) if worker.elastic else worker.cpu_slots
 
 
@@ -103,101 +105,103 @@ def _is_model(wanted: str, model: str) -> bool:
     return re.search(rf"(?<![a-z0-9]){re.escape(wanted.lower())}(?![a-z0-9])", model.lower()) is not None
 
 
-def has_labels(seat: Seat, where: dict[str, str]) -> bool:
-    labels = {"host": seat.worker.host, **seat.worker.labels}
-    cards = [seat.card] if seat.card else seat.worker.cards
+def has_labels(device: Device, where: dict[str, str]) -> bool:
+    labels = {"host": device.worker.host, **device.worker.labels}
+    cards = [device.card] if device.card else device.worker.cards
     return all(
         labels.get(name) == wanted or (name == "gpu" and any(_is_model(wanted, card.model) for card in cards))
         for name, wanted in where.items()
     )
 
 
-def standing_obstacle(seat: Seat, ask: Ask) -> Obstacle | None:
-    """What keeps the trial off this seat however few of our trials are on it."""
-    worker, card, run = seat.worker, seat.card, ask.run
+def standing_obstacle(device: Device, request: Request) -> Obstacle | None:
+    """What keeps the trial off this device however few of our trials are on it."""
+    worker, card, run = device.worker, device.card, request.run
     if worker.python != run.python:
-        return Obstacle(Kind.NEVER, f"{worker.name} has Python {worker.python}, and the run {run.python}")
+        return Obstacle(Severity.NEVER, f"{worker.name} has Python {worker.python}, and the run {run.python}")
     if decline := worker.declined.get(run.id):
-        return Obstacle(Kind.NEVER, f"{worker.name} declined the run: {decline.reason}")
+        return Obstacle(Severity.NEVER, f"{worker.name} declined the run: {decline.reason}")
     if card is None:
         if not cpu_slots(worker, run):
-            return Obstacle(Kind.NEVER, f"{worker.name} has no CPU slots (--cpu-slots 0)")
+            return Obstacle(Severity.NEVER, f"{worker.name} has no CPU slots (--cpu-slots 0)")
     elif card.fault:
-        return Obstacle(Kind.NEVER, f"{seat.name} is set aside: {card.fault}")
+        return Obstacle(Severity.NEVER, f"{device.name} is set aside: {card.fault}")
     elif card.memory_mib < run.gpu_memory_mib:
-        return Obstacle(Kind.NEVER, f"needs {gib(run.gpu_memory_mib)}; {seat.name} has {gib(card.memory_mib)}")
-    elif card.mig and ask.cards * ask.processes > 1:
-        return Obstacle(Kind.NEVER, f"{seat.name} is a MIG device, and a trial can use only one of those")
-    return idle_obstacle(seat) or _crowded_out(seat, ask)
+        return Obstacle(Severity.NEVER, f"needs {gib(run.gpu_memory_mib)}; {device.name} has {gib(card.memory_mib)}")
+    elif card.mig and request.cards * request.processes > 1:
+        return Obstacle(Severity.NEVER, f"{device.name} is a MIG device, and a trial can use only one of those")
+    return idle_obstacle(device) or _crowded_out(device, request)
 
 
-def idle_obstacle(seat: Seat) -> Obstacle | None:
-    """What keeps every trial off a sound seat."""
-    worker, card = seat.worker, seat.card
+def idle_obstacle(device: Device) -> Obstacle | None:
+    """What keeps every trial off a sound device."""
+    worker, card = device.worker, device.card
     if worker.leaving:
-        return Obstacle(Kind.OUTSIDE, f"{worker.name} is shutting down")
-    if seat.drained:
-        return Obstacle(Kind.OUTSIDE, f"{seat.name} is drained; `tunequeue undrain` brings it back")
+        return Obstacle(Severity.OUTSIDE, f"{worker.name} is shutting down")
+    if device.drained:
+        return Obstacle(Severity.OUTSIDE, f"{device.name} is drained; `tunequeue undrain` brings it back")
     if card and card.away:
-        return Obstacle(Kind.TURN, f"{seat.name} is taking turns with another tunequeue pool on its host")
+        return Obstacle(Severity.OTHER_POOL, f"{device.name} is taking turns with another tunequeue pool on its host")
     if card and card.neighbour and card.exclusive:
-        return Obstacle(Kind.OUTSIDE, f"{seat.name} is in exclusive use by {card.neighbour}")
+        return Obstacle(Severity.OUTSIDE, f"{device.name} is in exclusive use by {card.neighbour}")
     if card and card.neighbour and not worker.use_active_gpu:
         advice = "set TUNEQUEUE_USE_ACTIVE_GPU=1" if worker.owner else "pass --use-active-gpu"
-        return Obstacle(Kind.OUTSIDE, f"{seat.name} is in use by {card.neighbour}; {advice} to share it")
+        return Obstacle(Severity.OUTSIDE, f"{device.name} is in use by {card.neighbour}; {advice} to share it")
     return None
 
 
-def _crowded_out(seat: Seat, ask: Ask) -> Obstacle | None:
-    needed = ask.run.gpu_memory_mib
-    if seat.card and (left := seat.card.memory_mib - seat.card.foreign_mib) < needed:
-        return Obstacle(Kind.OUTSIDE, f"needs {gib(needed)}; other programs leave {gib(left)} of {seat.name}")
+def _crowded_out(device: Device, request: Request) -> Obstacle | None:
+    needed = request.run.gpu_memory_mib
+    if device.card and (left := device.card.memory_mib - device.card.foreign_mib) < needed:
+        return Obstacle(Severity.OUTSIDE, f"needs {gib(needed)}; other programs leave {gib(left)} of {device.name}")
     return None
 
 
-def fullness(seat: Seat, tenants: list[Tenant], ask: Ask, on_host: list[Tenant]) -> Obstacle | None:
-    """What keeps the trial from joining `tenants` on the seat. `on_host` are all the worker's tenants."""
-    card, present = seat.card, len(tenants)
+def fullness(
+    device: Device, allocations: list[Allocation], request: Request, on_host: list[Allocation]
+) -> Obstacle | None:
+    """What keeps the trial from joining `allocations` on the device. `on_host` are all the worker's allocations."""
+    card, present = device.card, len(allocations)
     if card is None:
-        return _BUSY if present >= cpu_slots(seat.worker, ask.run) else None
-    if not tenants:
+        return _BUSY if present >= cpu_slots(device.worker, request.run) else None
+    if not allocations:
         return None
-    if ask.gpus == "auto" and not ask.whole and not ask.evidence.measured:
-        return Obstacle(Kind.FULL, "measuring the first trials before it packs more", routine=True)
-    if sum(tenant.share for tenant in tenants) + ask.share_of(card) > 1 + _ROUNDING:
+    if request.gpus == "auto" and not request.whole and not request.evidence.measured:
+        return Obstacle(Severity.FULL, "measuring the first trials before it packs more", routine=True)
+    if sum(allocation.share for allocation in allocations) + request.share_of(card) > 1 + _ROUNDING:
         return _BUSY
     if card.exclusive:
-        return Obstacle(Kind.FULL, f"{seat.name} is in exclusive-process mode, and so runs one trial at a time")
-    if (ceiling := seat.worker.max_trials_per_gpu) is not None and present >= ceiling:
-        return Obstacle(Kind.FULL, f"{seat.worker.name} allows {count(ceiling, 'trial')} on a GPU")
-    if ask.gpus == "auto" and (reason := _packing_limit(seat, card, present, ask, on_host)):
-        return Obstacle(Kind.FULL, reason, routine=True)
+        return Obstacle(Severity.FULL, f"{device.name} is in exclusive-process mode, and so runs one trial at a time")
+    if (ceiling := device.worker.max_trials_per_gpu) is not None and present >= ceiling:
+        return Obstacle(Severity.FULL, f"{device.worker.name} allows {count(ceiling, 'trial')} on a GPU")
+    if request.gpus == "auto" and (reason := _packing_limit(device, card, present, request, on_host)):
+        return Obstacle(Severity.FULL, reason, routine=True)
     return None
 
 
-def _packing_limit(seat: Seat, card: Card, present: int, ask: Ask, on_host: list[Tenant]) -> str:
-    worker = seat.worker
-    if present > ask.evidence.measured:
+def _packing_limit(device: Device, card: Card, present: int, request: Request, on_host: list[Allocation]) -> str:
+    worker = device.worker
+    if present > request.evidence.measured:
         return "measuring more trials before it packs more"
-    if ask.run.crowd_limit is not None and present >= ask.run.crowd_limit:
-        return f"keeps to {count(ask.run.crowd_limit, 'trial')} on a GPU since one ran out of memory"
+    if request.run.crowd_limit is not None and present >= request.run.crowd_limit:
+        return f"keeps to {count(request.run.crowd_limit, 'trial')} on a GPU since one ran out of memory"
     if present >= card.room_for:
-        return f"{seat.name} is saturated, or its latest trial is still starting"
+        return f"{device.name} is saturated, or its latest trial is still starting"
     cores = max(worker.cores, worker.cpu_slots)
-    if sum(tenant.run.cpus or 1 for tenant in on_host) + (ask.run.cpus or 1) > cores:
+    if sum(allocation.run.cpus or 1 for allocation in on_host) + (request.run.cpus or 1) > cores:
         return f"all {count(cores, 'core')} of {worker.name} are in use"
-    still_to_grow = sum(max(ask.evidence.ram_mib - t.usage.ram_mib, 0) for t in on_host if not t.usage.warm)
-    if worker.ram_free_mib - still_to_grow < ask.evidence.ram_mib:
+    still_to_grow = sum(max(request.evidence.ram_mib - t.usage.ram_mib, 0) for t in on_host if not t.usage.warm)
+    if worker.ram_free_mib - still_to_grow < request.evidence.ram_mib:
         return f"{worker.name} has too little RAM for another trial"
     return ""
 
 
-def threads(seat: Seat, ask: Ask) -> int:
+def threads(device: Device, request: Request) -> int:
     """The worker's cores, shared out among as many such processes as it could run at once."""
-    worker = seat.worker
-    if seat.card is None:
-        at_once = cpu_slots(worker, ask.run)
+    worker = device.worker
+    if device.card is None:
+        at_once = cpu_slots(worker, request.run)
     else:
-        on_card = int((1 + _ROUNDING) / ask.share_of(seat.card))
-        at_once = len(worker.cards) * min(on_card, worker.max_trials_per_gpu or on_card) // ask.cards
-    return ask.run.cpus or max(worker.cores // min(at_once, (ask.run.n_jobs or at_once) * ask.processes), 1)
+        on_card = int((1 + _ROUNDING) / request.share_of(device.card))
+        at_once = len(worker.cards) * min(on_card, worker.max_trials_per_gpu or on_card) // request.cards
+    return request.run.cpus or max(worker.cores // min(at_once, (request.run.n_jobs or at_once) * request.processes), 1)

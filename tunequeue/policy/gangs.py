@@ -1,4 +1,4 @@
-"""A trial of several processes: which seats it can take, where its ranks meet, and whose ending counts."""
+"""A trial of several processes: which devices it can take, where its ranks meet, and whose ending counts."""
 
 import ipaddress
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from tunequeue.model import Attempt, Rank, Record
 from tunequeue.policy import fit
-from tunequeue.policy.fit import Ask, Seat
+from tunequeue.policy.fit import Device, Request
 from tunequeue.policy.outcomes import Ending
 
 LOOPBACK = "127.0.0.1"
@@ -20,22 +20,24 @@ _ECHO = re.compile(
 )
 
 
-def arrangements(candidates: Iterable[Seat], ask: Ask, room: Callable[[Seat], int] | None = None) -> list[list[Seat]]:
-    """The ways to seat a trial on the earliest candidates: one for each host that holds it, else one across hosts.
+def arrangements(
+    candidates: Iterable[Device], request: Request, room: Callable[[Device], int] | None = None
+) -> list[list[Device]]:
+    """The ways to device a trial on the earliest candidates: one for each host that holds it, else one across hosts.
 
     A host's CPU comes once for each process on it. `room` says how many that can be.
     """
-    hosts: dict[str, list[Seat]] = defaultdict(list)
-    for seat in candidates:
-        slots = 1 if seat.card else room(seat) if room else fit.cpu_slots(seat.worker, ask.run)
-        hosts[seat.worker.id] += [seat] * min(max(slots, 1), ask.processes)
-    each = max(ask.cards, 1)
-    wanted = each * ask.processes
+    hosts: dict[str, list[Device]] = defaultdict(list)
+    for device in candidates:
+        slots = 1 if device.card else room(device) if room else fit.cpu_slots(device.worker, request.run)
+        hosts[device.worker.id] += [device] * min(max(slots, 1), request.processes)
+    each = max(request.cards, 1)
+    wanted = each * request.processes
     if whole := [host[:wanted] for host in hosts.values() if len(host) >= wanted]:
         return whole
     largest = sorted(hosts.values(), key=lambda host: -(len(host) // each))
-    counts = _split(ask.processes, [len(host) // each for host in largest])
-    return [[seat for host, n in zip(largest, counts, strict=False) for seat in host[: n * each]]] if counts else []
+    counts = _split(request.processes, [len(host) // each for host in largest])
+    return [[device for host, n in zip(largest, counts, strict=False) for device in host[: n * each]]] if counts else []
 
 
 def _split(processes: int, rooms: list[int]) -> list[int]:
@@ -64,7 +66,7 @@ def form(attempts: list[Attempt]) -> list[Attempt]:
     return attempts
 
 
-class Presence(Record, kw_only=True):
+class RankInfo(Record, kw_only=True):
     """What a rank tells the others before they meet."""
 
     worker: str
@@ -78,7 +80,7 @@ class Presence(Record, kw_only=True):
     secret: str = ""
 
 
-def meeting_address(roster: list[Presence], nodes: int) -> str:
+def meeting_address(roster: list[RankInfo], nodes: int) -> str:
     """An address of rank 0 that the other hosts can reach. A host's name often stands for loopback, so it is last."""
     if nodes == 1:
         return LOOPBACK

@@ -10,7 +10,7 @@ MOST_LOSSES = 3
 _MOST_CRASHES = 2
 _MOST_OVERFLOWS = 4
 
-Kind = Literal[
+EndingKind = Literal[
     "complete",
     "pruned",
     "error",
@@ -19,7 +19,7 @@ Kind = Literal[
     "timeout",
     "out_of_memory",
     "gpu_fault",
-    "lost",  # with its worker or template, of which it may be the cause
+    "lost",  # with its worker or fork server, of which it may be the cause
     "declined",
     "unreachable_checkpoint",
     "interrupted",
@@ -67,7 +67,7 @@ _GPU_FAULTS = (
 class Ending(Record):
     """How an attempt ended, as its own process or its worker saw it."""
 
-    kind: Kind
+    kind: EndingKind
     message: str = ""
     traceback: str = ""
     error: bytes = b""  # the pickled exception
@@ -98,7 +98,7 @@ class Verdict(Record):
     crowd_limit: int | None = None
 
 
-def classify_error(descriptions: list[str], on_gpu: bool) -> Kind:
+def classify_error(descriptions: list[str], on_gpu: bool) -> EndingKind:
     """`descriptions` are "type: message" for an exception and for all that it wraps."""
     text = "\n".join(descriptions).lower()
     in_ram = "by allocator cpu" in text  # TensorFlow has the same words for both kinds of memory

@@ -1,6 +1,6 @@
 """What `gpus="auto"` makes of the memory and load that have been measured."""
 
-from tunequeue.model import Run, Usage
+from tunequeue.model import RunRecord, Usage
 
 HEADROOM = 1.2
 SATURATED_PERCENT = 90
@@ -12,7 +12,7 @@ class Evidence:
     A new trial is taken to need the largest of them, as its batch size is not known until it runs.
     """
 
-    def __init__(self, run: Run, running: list[Usage]) -> None:
+    def __init__(self, run: RunRecord, running: list[Usage]) -> None:
         self.measured = len(run.gpu_peaks_mib) + sum(usage.warm and usage.gpu_mib > 0 for usage in running)
         self._gpu_mib = max([*run.gpu_peaks_mib, *(usage.gpu_mib for usage in running)], default=0)
         self.ram_mib = HEADROOM * max([*run.ram_peaks_mib, *(usage.ram_mib for usage in running)], default=0)

@@ -10,7 +10,7 @@ from typing import IO, Any, Literal
 from tunequeue.errors import ShippingError
 from tunequeue.shipping.pickling import Pickler, is_script_code
 
-Kind = Literal["object", "file", "folder"]
+CheckpointKind = Literal["object", "file", "folder"]
 
 
 class _StatePickler(Pickler):
@@ -29,7 +29,7 @@ class _StatePickler(Pickler):
         return NotImplemented
 
 
-def write_object(file: IO[bytes], state: object) -> Kind:
+def write_object(file: IO[bytes], state: object) -> CheckpointKind:
     try:
         _StatePickler(file).dump(state)
     except OSError:
@@ -42,7 +42,7 @@ def write_object(file: IO[bytes], state: object) -> Kind:
     return "object"
 
 
-def write_path(file: IO[bytes], path: Path) -> Kind:
+def write_path(file: IO[bytes], path: Path) -> CheckpointKind:
     if not path.exists():
         raise FileNotFoundError(f"save_checkpoint was given path={str(path)!r}, which does not exist.")
     name = Path(path.resolve().name if path.name in ("", "..") else path.name)
@@ -52,7 +52,7 @@ def write_path(file: IO[bytes], path: Path) -> Kind:
     return "folder" if path.is_dir() else "file"
 
 
-def read(file: IO[bytes], kind: Kind, make_folder: Callable[[], Path]) -> Any:
+def read(file: IO[bytes], kind: CheckpointKind, make_folder: Callable[[], Path]) -> Any:
     """The saved object, or the path of the file or folder, unpacked in a new folder."""
     if kind == "object":
         return pickle.load(file)

@@ -1,4 +1,4 @@
-"""Which library modules a run uses, so that its template can import them once for all trials."""
+"""Which library modules a run uses, so that its fork server can import them once for all trials."""
 
 import dis
 import os
@@ -25,18 +25,18 @@ def imports_in(code: types.CodeType) -> Iterator[Import]:
         steps = [step for step in bytecode if step.opname != "EXTENDED_ARG"]
         for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":
-                guarded = any(step.offset in guard for guard in guards)
+                guarded = any(step.offset in with_retry for with_retry in guards)
                 yield Import(step.argval, names.argval or (), level.argval, guarded)
 
 
-class Usage(NamedTuple):
+class ImportGraph(NamedTuple):
     libraries: list[str]  # modules, and `module:name` for names that may be loaded lazily
     project_files: list[str]
 
 
 def follow(
     modules: Iterable[str], codes: Iterable[types.CodeType], files: dict[str, bytes], roots: Iterable[str]
-) -> Usage:
+) -> ImportGraph:
     """Everything that `modules` and `codes` import, through the project's files and on to the libraries."""
     codes, roots = list(codes), list(roots)
     project_tops = {
@@ -68,7 +68,7 @@ def follow(
     )
     if uses_optimizer and any(name.partition(".")[0] == "torch" for name in libraries):
         libraries["torch._dynamo"] = None  # the first optimizer imports it, which takes as long as torch itself
-    return Usage(list(libraries), list(visited))
+    return ImportGraph(list(libraries), list(visited))
 
 
 def _compile(source: bytes, path: str) -> types.CodeType | None:

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from tunequeue.errors import ShippingError
 from tunequeue.model import Folder, Location
-from tunequeue.store.client import Link, Refused
+from tunequeue.store.client import Refused, Store
 from tunequeue.util.text import without_password
 
 FOLDER_NAME = ".tunequeue"
@@ -107,11 +107,11 @@ def put(location: Location, file: Path) -> None:
     os.replace(path + PARTIAL, path)
 
 
-def open_bytes(link: Link, study_id: int, location: Location) -> IO[bytes]:
+def open_bytes(store: Store, study_id: int, location: Location) -> IO[bytes]:
     """Raises FileNotFoundError if it is gone, or out of this host's reach."""
     if location.place == "redis":
         try:
-            return io.BytesIO(link.call("blob", study=study_id, name=location.path).raw[0])
+            return io.BytesIO(store.call("blob", study=study_id, name=location.path).raw[0])
         except Refused:
             raise FileNotFoundError("it is no longer in Redis") from None
     filesystem, path = _resolve(location)

@@ -1,7 +1,7 @@
 """The studies in a Redis, as far as they can be known without reading their journals."""
 
 from tunequeue.model import Record
-from tunequeue.store.client import Link
+from tunequeue.store.client import Store
 from tunequeue.util.text import nearest
 
 
@@ -15,18 +15,18 @@ class StudyEntry(Record):
     complete: int
 
 
-def all_studies(link: Link) -> list[StudyEntry]:
-    return sorted(link.call("studies").read(list[StudyEntry]), key=lambda study: study.id)
+def all_studies(store: Store) -> list[StudyEntry]:
+    return sorted(store.call("studies").read(list[StudyEntry]), key=lambda study: study.id)
 
 
-def by_id(link: Link, study_id: int) -> StudyEntry:
-    for study in link.call("studies", id=study_id).read(list[StudyEntry]):
+def by_id(store: Store, study_id: int) -> StudyEntry:
+    for study in store.call("studies", id=study_id).read(list[StudyEntry]):
         return study
     raise KeyError(f"There is no study with id {study_id}. It may have been deleted.")
 
 
-def by_name(link: Link, name: str) -> StudyEntry:
-    for study in link.call("studies", name=name).read(list[StudyEntry]):
+def by_name(store: Store, name: str) -> StudyEntry:
+    for study in store.call("studies", name=name).read(list[StudyEntry]):
         return study
-    hint = nearest(name, (study.name for study in all_studies(link))) or " `tunequeue studies` lists them."
-    raise KeyError(f"There is no study named {name!r} in {link.name}.{hint}")
+    hint = nearest(name, (study.name for study in all_studies(store))) or " `tunequeue studies` lists them."
+    raise KeyError(f"There is no study named {name!r} in {store.name}.{hint}")

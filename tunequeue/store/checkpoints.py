@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Literal
 
-from tunequeue.errors import ShippingError, Vacate
-from tunequeue.model import Attempt, Checkpoint, Location, Record, Run
+from tunequeue.errors import Preempted, ShippingError
+from tunequeue.model import Attempt, Checkpoint, Location, Record, RunRecord
 from tunequeue.policy.retention import surplus
 from tunequeue.store import artifacts, catalog
-from tunequeue.store.client import Link, Refused, log, pieces
+from tunequeue.store.client import Refused, Store, log, pieces
 
 
 class _Leftovers(Record):
@@ -19,17 +19,17 @@ class _Leftovers(Record):
     litter: list[Location]
 
 
-def _leftovers(link: Link, study_id: int) -> _Leftovers:
-    return link.call("leftovers", study=study_id).read(_Leftovers)
+def _leftovers(store: Store, study_id: int) -> _Leftovers:
+    return store.call("leftovers", study=study_id).read(_Leftovers)
 
 
-def all_checkpoints(link: Link, study_id: int) -> dict[int, Checkpoint]:
-    return _leftovers(link, study_id).checkpoints
+def all_checkpoints(store: Store, study_id: int) -> dict[int, Checkpoint]:
+    return _leftovers(store, study_id).checkpoints
 
 
 def commit(
-    link: Link,
-    run: Run,
+    store: Store,
+    run: RunRecord,
     attempt: Attempt,
     checkpoint: Checkpoint,
     file: Path,
@@ -47,7 +47,7 @@ def commit(
     if location.place != "redis":
         artifacts.put(location, file)
     try:
-        reply = link.call(
+        reply = store.call(
             "save",
             pieces(file.read_bytes()) if location.place == "redis" else [],
             study=run.study,
@@ -60,15 +60,15 @@ def commit(
     except Refused as refusal:
         artifacts.delete(location)
         if refusal.why == "fenced":
-            raise Vacate("this attempt no longer owns its trial") from None
+            raise Preempted("this attempt no longer owns its trial") from None
         if refusal.why == "rewound":
-            raise Vacate("Redis has lost writes that this checkpoint rests on") from None
+            raise Preempted("Redis has lost writes that this checkpoint rests on") from None
         raise ShippingError(
             "This study's checkpoints would take more than 1 GB of Redis. "
             "Give artifacts= a place that all hosts reach, or lower keep_checkpoints."
         ) from None
     _delete(superseded)
-    return bool(reply.fields["vacate"])
+    return bool(reply.fields["preempt"])
 
 
 def locate(checkpoint: Checkpoint) -> Location | None:
@@ -90,9 +90,9 @@ def locate(checkpoint: Checkpoint) -> Location | None:
     return later[-1] if later else None
 
 
-def fetch(link: Link, study_id: int, number: int) -> tuple[Literal["object", "file", "folder"], IO[bytes]]:
+def fetch(store: Store, study_id: int, number: int) -> tuple[Literal["object", "file", "folder"], IO[bytes]]:
     """A trial's checkpoint, open for reading."""
-    kept = all_checkpoints(link, study_id)
+    kept = all_checkpoints(store, study_id)
     if number not in kept:
         others = (
             f"These trials have one: {', '.join(map(str, sorted(kept)))}." if kept else "No trial of the study has."
@@ -102,7 +102,7 @@ def fetch(link: Link, study_id: int, number: int) -> tuple[Literal["object", "fi
         )
     location = locate(kept[number]) or kept[number].location
     try:
-        return kept[number].kind, artifacts.open_bytes(link, study_id, location)
+        return kept[number].kind, artifacts.open_bytes(store, study_id, location)
     except FileNotFoundError as error:
         raise ShippingError(
             f"Trial {number}'s checkpoint cannot be read here: {error}. Try where the script ran."
@@ -121,22 +121,22 @@ def _with_siblings(location: Location) -> Iterable[Location]:
     yield from artifacts.siblings(location) or [location]
 
 
-def _remove(link: Link, study_id: int, leftovers: _Leftovers, numbers: Iterable[int]) -> None:
+def _remove(store: Store, study_id: int, leftovers: _Leftovers, numbers: Iterable[int]) -> None:
     gone = [n for n in numbers if _delete(_with_siblings(leftovers.checkpoints[n].location))]
     litter = {location.path: True for location in leftovers.litter if _delete([location])}
     if gone or litter:
-        link.call("forget", study=study_id, checkpoints=gone, litter=litter)
+        store.call("forget", study=study_id, checkpoints=gone, litter=litter)
 
 
-def collect(link: Link, study_id: int) -> None:
+def collect(store: Store, study_id: int) -> None:
     """Delete ended runs' packages, and the checkpoints of finished trials that are not among the best."""
-    leftovers = _leftovers(link, study_id)
+    leftovers = _leftovers(store, study_id)
     numbers = []
     if leftovers.checkpoints:
-        numbers = surplus(leftovers.checkpoints, catalog.by_id(link, study_id).signs, leftovers.keep)
-    _remove(link, study_id, leftovers, [number for number in numbers if number not in leftovers.lent])
+        numbers = surplus(leftovers.checkpoints, catalog.by_id(store, study_id).signs, leftovers.keep)
+    _remove(store, study_id, leftovers, [number for number in numbers if number not in leftovers.lent])
 
 
-def delete_all(link: Link, study_id: int) -> None:
-    leftovers = _leftovers(link, study_id)
-    _remove(link, study_id, leftovers, leftovers.checkpoints)
+def delete_all(store: Store, study_id: int) -> None:
+    leftovers = _leftovers(store, study_id)
+    _remove(store, study_id, leftovers, leftovers.checkpoints)

@@ -96,14 +96,14 @@ def open_client(url: str) -> redis.Redis:
     )
 
 
-class Link:
+class Store:
     """Every operation is safe to repeat, so a patient link repeats it until Redis answers."""
 
     def __init__(self, url: str, revive: Callable[[], None] | None = None, client: redis.Redis | None = None):
         self.url = url
         self.name = "the local pool's Redis" if revive else f"Redis at {without_login(url)}"
         self.client = client or open_client(url)
-        self.patient = True
+        self.retries = True
         self.on_trouble: Callable[[str], None] = _log_trouble  # gets "" when the trouble is over
         self._revive = revive
         self._script = self.client.register_script(_lua())
@@ -113,16 +113,16 @@ class Link:
         """Seconds that a command may block for, well within the socket's timeout."""
         return min(float(self.client.connection_pool.connection_kwargs.get("socket_timeout") or 10), 10) / 2
 
-    def hurried(self) -> Self:
+    def no_retry(self) -> Self:
         """The same connection, raising `Unavailable` where this one would wait."""
         twin = copy.copy(self)
-        twin.patient = False
+        twin.retries = False
         return twin
 
     def check(self) -> None:
         """Fail quickly, and with advice, if this Redis cannot serve."""
         try:
-            version = self.hurried().guard(lambda: str(self.client.info("server")["redis_version"]))
+            version = self.no_retry().with_retry(lambda: str(self.client.info("server")["redis_version"]))
         except Unavailable as error:
             raise Unavailable(f"{error}. {_advice(self.url, str(error))}") from None
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
@@ -131,7 +131,7 @@ class Link:
 
     def call(self, op: str, raw: Sequence[bytes | memoryview] = (), /, **args: object) -> Reply:
         json = msgspec.json.encode({name: value for name, value in args.items() if value is not None})
-        first, *rest = self.guard(lambda: self._script(args=[op, json, *raw]))
+        first, *rest = self.with_retry(lambda: self._script(args=[op, json, *raw]))
         reply = Reply(first, rest)
         if b'"refused"' in first[:80] and isinstance(reply.fields, dict) and (why := reply.fields.get("refused")):
             if why == "newer_format":
@@ -142,7 +142,7 @@ class Link:
             raise Refused(why)
         return reply
 
-    def guard(self, action: Callable[[], T]) -> T:
+    def with_retry(self, action: Callable[[], T]) -> T:
         """Run something that uses `client`, with this link's patience and its messages."""
         began: float | None = None
         while True:
@@ -156,7 +156,7 @@ class Link:
                 return result
             if self._revive:
                 self._revive()
-            if not self.patient:
+            if not self.retries:
                 raise Unavailable(trouble)
             if began is None:
                 began = time.monotonic()

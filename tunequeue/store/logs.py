@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tunequeue.model import Attempt
-from tunequeue.store.client import Link, Refused
+from tunequeue.store.client import Refused, Store
 
 HEAD_BYTES, TAIL_BYTES = 32 * 1024, 96 * 1024
 _LONGEST_OPEN_LINE = 8192
@@ -55,9 +55,9 @@ class OutputBuffer:
         return piece if piece.first else None
 
 
-def append(link: Link, study_id: int, attempt: Attempt, piece: Piece) -> None:
+def append(store: Store, study_id: int, attempt: Attempt, piece: Piece) -> None:
     with contextlib.suppress(Refused):
-        link.call(
+        store.call(
             "append_log",
             [piece.first, piece.last],
             study=study_id,
@@ -70,18 +70,18 @@ def append(link: Link, study_id: int, attempt: Attempt, piece: Piece) -> None:
         )
 
 
-def read(link: Link, study_id: int, number: int, offset: int = 0) -> tuple[bytes, int]:
+def read(store: Store, study_id: int, number: int, offset: int = 0) -> tuple[bytes, int]:
     """What is kept of the trial's output from `offset` on, and the offset of its end."""
-    reply = link.call("read_log", study=study_id, number=number, offset=offset)
+    reply = store.call("read_log", study=study_id, number=number, offset=offset)
     (head, tail), size = reply.raw, reply.fields["size"]
     tail_start = size - len(tail)
     skipped = max(tail_start - max(offset, len(head)), 0)
     return bytes(Piece(head[offset:], skipped, tail[max(offset - tail_start, 0) :], "")), size
 
 
-def curves(link: Link, study_id: int, number: int) -> dict[int, dict[str, float]]:
+def curves(store: Store, study_id: int, number: int) -> dict[int, dict[str, float]]:
     """What `tunequeue.log` recorded, by step."""
-    raw = link.call("curves", study=study_id, number=number).raw
+    raw = store.call("curves", study=study_id, number=number).raw
     steps: dict[int, dict[str, float]] = defaultdict(dict)
     for field, value in zip(raw[::2], raw[1::2], strict=True):
         step, _, metric = field.decode().partition(":")

@@ -16,7 +16,7 @@ from rq.serializers import JSONSerializer
 from rq.worker import BaseWorker, WorkerStatus
 
 from tunequeue.model import Attempt, Worker
-from tunequeue.store.client import Link, open_client
+from tunequeue.store.client import Store, open_client
 from tunequeue.util.text import slug
 
 _A_YEAR = 365 * 24 * 3600  # leases are the worker's business, so RQ should never think a job abandoned
@@ -27,70 +27,70 @@ def _names(worker: Worker) -> dict[str | None, str]:
     return {key: f"tunequeue-{worker.id}-{name}" for key, name in (names | {None: "cpu"}).items()}
 
 
-def _seat(attempt: Attempt) -> str | None:
+def _device(attempt: Attempt) -> str | None:
     return attempt.cards[0] if attempt.cards else None
 
 
-def _queue(link: Link, name: str) -> Queue:
-    return Queue(name, connection=link.client, serializer=JSONSerializer)
+def _queue(store: Store, name: str) -> Queue:
+    return Queue(name, connection=store.client, serializer=JSONSerializer)
 
 
-def enqueue(link: Link, attempts: Iterable[Attempt], workers: Iterable[Worker]) -> None:
+def enqueue(store: Store, attempts: Iterable[Attempt], workers: Iterable[Worker]) -> None:
     by_id = {worker.id: worker for worker in workers}
 
     def send() -> None:
-        with link.client.pipeline() as pipeline:
+        with store.client.pipeline() as pipeline:
             for attempt in attempts:
-                queue = _queue(link, _names(by_id[attempt.worker])[_seat(attempt)])
+                queue = _queue(store, _names(by_id[attempt.worker])[_device(attempt)])
                 job = Queue.prepare_data("tunequeue.attempt", [attempt.id], job_id=attempt.id, timeout=-1)
                 queue.enqueue_many([job], pipeline=pipeline)
-                link.wake(f"worker:{attempt.worker}", pipeline)
+                store.wake(f"worker:{attempt.worker}", pipeline)
             pipeline.execute()
 
-    link.guard(send)
+    store.with_retry(send)
 
 
-def delete_queues(link: Link, worker: Worker) -> None:
+def delete_queues(store: Store, worker: Worker) -> None:
     def delete(name: str) -> None:
-        queue = _queue(link, name)
+        queue = _queue(store, name)
         registries = [queue.started_job_registry, queue.failed_job_registry]
         ids = [
             *queue.intermediate_queue.get_job_ids(),
             *(id for r in registries for id in r.get_job_ids(cleanup=False)),
         ]
-        for job in Job.fetch_many(ids, link.client, JSONSerializer):
+        for job in Job.fetch_many(ids, store.client, JSONSerializer):
             if job:
                 with contextlib.suppress(InvalidJobOperation):  # a worker that was only frozen may be deleting it too
                     job.delete()
         queue.delete()
         slot = BaseWorker.redis_worker_namespace_prefix + name
-        link.client.srem(BaseWorker.redis_workers_keys, slot)
+        store.client.srem(BaseWorker.redis_workers_keys, slot)
         keys = [queue.intermediate_queue_key, slot, f"{slot}:executions", f"rq:workers:{name}"]
-        link.client.delete(*keys, *(registry.key for registry in registries))
+        store.client.delete(*keys, *(registry.key for registry in registries))
 
     for name in _names(worker).values():
-        link.guard(lambda name=name: delete(name))  # type: ignore[misc]
+        store.with_retry(lambda name=name: delete(name))  # type: ignore[misc]
 
 
-class Slots:
+class Consumer:
     """A worker's end of its queues. Each has an RQ worker, driven from outside, so that `rq info` is right."""
 
-    def __init__(self, link: Link, worker: Worker) -> None:
-        self._link = link
-        client = open_client(link.url)  # of its own, because RQ rewrites a client's socket timeout
-        self._slots = {
-            seat: BaseWorker([_queue(link, name)], name, connection=client, prepare_for_work=False)
-            for seat, name in _names(worker).items()
+    def __init__(self, store: Store, worker: Worker) -> None:
+        self._store = store
+        client = open_client(store.url)  # of its own, because RQ rewrites a client's socket timeout
+        self._consumer = {
+            device: BaseWorker([_queue(store, name)], name, connection=client, prepare_for_work=False)
+            for device, name in _names(worker).items()
         }
-        for slot in self._slots.values():
-            slot.connection, slot.hostname, slot.pid = link.client, worker.host, os.getpid()
+        for slot in self._consumer.values():
+            slot.connection, slot.hostname, slot.pid = store.client, worker.host, os.getpid()
         self._taken: dict[str, tuple[BaseWorker, Execution]] = {}
 
     def announce(self) -> None:
         """Register with RQ, or stay registered. To be called more often than RQ forgets a worker."""
 
         def send() -> None:
-            for slot in self._slots.values():
+            for slot in self._consumer.values():
                 if not slot.connection.hexists(slot.key, "birth"):
                     slot.connection.delete(slot.key)
                     slot.register_birth()  # type: ignore[no-untyped-call]
@@ -98,11 +98,11 @@ class Slots:
                 slot.set_state(WorkerStatus.BUSY if slot.executions else WorkerStatus.IDLE)
                 slot.heartbeat(DEFAULT_WORKER_TTL)
 
-        self._link.guard(send)
+        self._store.with_retry(send)
 
     def has_arrived(self, attempt: Attempt) -> bool:
         """Take jobs from the attempt's queue until its own has come."""
-        return self._link.guard(lambda: self._take_until(self._slots[_seat(attempt)], attempt.id))
+        return self._store.with_retry(lambda: self._take_until(self._consumer[_device(attempt)], attempt.id))
 
     def _take_until(self, slot: BaseWorker, job_id: str) -> bool:
         queue = slot.queues[0]
@@ -129,7 +129,7 @@ class Slots:
         """Delete the jobs of attempts that have ended."""
 
         def send() -> None:
-            with self._link.client.pipeline() as pipeline:
+            with self._store.client.pipeline() as pipeline:
                 for job_id in job_ids:
                     slot, execution = self._taken[job_id]
                     slot.cleanup_execution(execution.job, pipeline, execution)
@@ -138,6 +138,6 @@ class Slots:
                     pipeline.delete(execution.job.key)
                 pipeline.execute()
 
-        self._link.guard(send)
+        self._store.with_retry(send)
         for job_id in job_ids:
             del self._taken[job_id]

@@ -2,60 +2,60 @@
 
 import contextlib
 
-from tunequeue.model import Pool, Run
+from tunequeue.model import PoolSnapshot, RunRecord
 from tunequeue.policy.demand import serves, timed_out
 from tunequeue.policy.outcomes import Circumstances, Ending, judge
 from tunequeue.schedulers.pbt.decisions import regroup
 from tunequeue.store import ops
-from tunequeue.store.client import Link, Unavailable, log
+from tunequeue.store.client import Store, Unavailable, log
 from tunequeue.util import processes
 
 
-def tidy_pool(link: Link, pool: Pool | None = None) -> Pool:
+def reconcile(store: Store, pool: PoolSnapshot | None = None) -> PoolSnapshot:
     """Returns the pool as it is afterwards: the same object if there was nothing to do."""
-    pool = pool or ops.snapshot(link)
+    pool = pool or ops.snapshot(store)
     for step in (_remove_lost_workers, _finish_orphans, _end_runs, _regroup):
-        if step(link, pool):
-            pool = ops.snapshot(link)
+        if step(store, pool):
+            pool = ops.snapshot(store)
     return pool
 
 
-def _remove_lost_workers(link: Link, pool: Pool) -> bool:
+def _remove_lost_workers(store: Store, pool: PoolSnapshot) -> bool:
     acted = False
     for worker in pool.workers:
         dead = processes.known_dead(worker.process)  # on one machine, nobody need wait for the lease
-        if (dead or worker.id in pool.expired) and ops.remove_worker(link, worker.id, "lost", if_lapsed=not dead):
+        if (dead or worker.id in pool.expired) and ops.remove_worker(store, worker.id, "lost", if_lapsed=not dead):
             from tunequeue.store.queues import delete_queues  # RQ is slow to import, and seldom needed here
 
             log.info("Worker %s is lost. Its trials go on elsewhere.", worker.name)
-            delete_queues(link, worker)
+            delete_queues(store, worker)
             acted = True
     return acted
 
 
-def _finish_orphans(link: Link, pool: Pool) -> bool:
+def _finish_orphans(store: Store, pool: PoolSnapshot) -> bool:
     orphans = [attempt for attempt in pool.attempts if attempt.orphaned]
     for attempt in orphans:
         ending = Ending("lost", "its worker was lost") if attempt.revoked == "lost" else Ending("interrupted")
-        seen = Circumstances(history=ops.history(link, attempt.id))
-        ops.finish(link, attempt, ending, judge(ending, attempt, seen))
+        seen = Circumstances(history=ops.history(store, attempt.id))
+        ops.finish(store, attempt, ending, judge(ending, attempt, seen))
     return bool(orphans)
 
 
-def _end_runs(link: Link, pool: Pool) -> bool:
+def _end_runs(store: Store, pool: PoolSnapshot) -> bool:
     acted = False
     for run in pool.runs:
         dead = processes.known_dead(run.caller)
         if (dead or run.caller_until <= pool.now) and _needs_caller(run, pool):
-            ops.steer(link, run.id, "interrupt", grace=0, abandoned=True, if_lapsed=not dead)
+            ops.steer(store, run.id, "interrupt", grace=0, abandoned=True, if_lapsed=not dead)
             acted = True
         elif timed_out(run, pool) and not run.closed:
-            ops.steer(link, run.id, "close", why="timeout")
+            ops.steer(store, run.id, "close", why="timeout")
             acted = True
     return acted
 
 
-def _regroup(link: Link, pool: Pool) -> bool:
+def _regroup(store: Store, pool: PoolSnapshot) -> bool:
     acted = False
     for run in pool.runs:
         goes_on = run.closed not in ("stopped", "interrupted", "failed")
@@ -65,12 +65,12 @@ def _regroup(link: Link, pool: Pool) -> bool:
             and (decided := regroup(run.scheduler, run.members, run.maximize, run.seed, bool(run.closed)))
         ):
             with contextlib.suppress(Unavailable):  # a full Redis holds the run, and must not stop the clearing up
-                ops.regroup(link.hurried(), run, decided)
+                ops.regroup(store.no_retry(), run, decided)
                 acted = True
     return acted
 
 
-def _needs_caller(run: Run, pool: Pool) -> bool:
+def _needs_caller(run: RunRecord, pool: PoolSnapshot) -> bool:
     """A submitted run does too, once the worker that its script brought is gone: no other will serve it."""
     own = [attempt for attempt in pool.attempts if attempt.run == run.id]
     if own and all(attempt.kill_at is not None for attempt in own):

@@ -16,8 +16,8 @@ import numpy
 import optuna
 from optuna.trial import TrialState
 
-from tunequeue.errors import Vacate
-from tunequeue.forkserver.protocol import Assignment, Claimed, Reported, Waiting, Wire
+from tunequeue.errors import Preempted
+from tunequeue.forkserver.protocol import Assignment, Channel, Claimed, Reported, Waiting
 from tunequeue.model import Attempt
 from tunequeue.optuna_ext import advice, exhaustion, private
 from tunequeue.optuna_ext.in_trial import RunningTrial, TrialStudy
@@ -28,7 +28,7 @@ from tunequeue.schedulers.pbt.member import Concluded, Evolution, Unfit, inherit
 from tunequeue.store import checkpoints, ops
 from tunequeue.store.client import Refused, Unavailable
 from tunequeue.trial import context, endings, resources
-from tunequeue.trial.runtime import Stage
+from tunequeue.trial.runtime import RunRuntime
 from tunequeue.trial.saving import Saver, last_report_before
 from tunequeue.util.text import nearest
 
@@ -36,55 +36,55 @@ _REPORT_INTERVAL = 0.05
 
 
 class TrialAttempt:
-    def __init__(self, stage: Stage, wire: Wire, study: TrialStudy, assignment: Assignment) -> None:
-        self._stage, self._wire, self._study = stage, wire, study
+    def __init__(self, runtime: RunRuntime, channel: Channel, study: TrialStudy, assignment: Assignment) -> None:
+        self._runtime, self._channel, self._study = runtime, channel, study
         self._attempt = assignment.attempt
-        self._hosts, self._cards = stage.order.host, self._attempt.cards
+        self._hosts, self._cards = runtime.spec.host, self._attempt.cards
         self._last_report, self._advised = 0.0, False
-        scheduler = stage.run.scheduler
-        self._evolution = scheduler and Evolution(stage, wire, self._attempt, scheduler)
+        scheduler = runtime.run.scheduler
+        self._evolution = scheduler and Evolution(runtime, channel, self._attempt, scheduler)
         self._resumed_at: tuple[int, float] | None = None
         self.current: context.Current
 
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
-        stage, on_gpu = self._stage, bool(self._attempt.cards)
-        stage.journal.set_fence(None)
+        runtime, on_gpu = self._runtime, bool(self._attempt.cards)
+        runtime.journal.set_fence(None)
         try:
             if ending := self._begin():
                 return ending
-            with context.running_as(self, stage.attempt_scratch(self._attempt)):
+            with context.running_as(self, runtime.attempt_scratch(self._attempt)):
                 ending = self._train(objective, catch)
-            stage.journal.flush()
+            runtime.journal.flush()
         except BaseException as error:
             if self._attempt.number is None:
-                return endings.of_preparation(error, stage, on_gpu)
-            ending = endings.of_objective(error, stage, on_gpu, catch)
-        ending.mark, ending.gpu_mib = stage.journal.mark, resources.peak_gpu_mib()
+                return endings.of_preparation(error, runtime, on_gpu)
+            ending = endings.of_objective(error, runtime, on_gpu, catch)
+        ending.mark, ending.gpu_mib = runtime.journal.mark, resources.peak_gpu_mib()
         return ending
 
     def _begin(self) -> Ending | None:
-        stage, study, attempt = self._stage, self._study, self._attempt
+        runtime, study, attempt = self._runtime, self._study, self._attempt
         private.forget_cached_trials(study)
         for shared in study._shared:
             shared.refresh()
-        with study._hooks_turn():
+        with study._lock_for_hooks():
             shortage = exhaustion.shortage(study) if attempt.number is None else None
-            claim = ops.claim(stage.link, attempt, os.urandom(6).hex(), self._hosts, not shortage, self._cards)
+            claim = ops.claim(runtime.store, attempt, os.urandom(6).hex(), self._hosts, not shortage, self._cards)
             if claim is None:
                 return Ending(shortage or "deferred")
             self._claim, attempt.number, checkpoint = claim, claim.number, claim.checkpoint
-            self._wire.send(Claimed(claim.number, checkpoint.spent if checkpoint and claim.parent is None else 0))
-            stage.journal.set_fence(Fence(attempt.id, claim.number))
-            stage.storage.trial_id = stage.run.study * TRIALS_PER_STUDY + claim.number
-            if stage.run.scheduler and claim.parent is not None:
-                inherit_params(stage, stage.run.scheduler, claim.parent, f"{claim.seed}:{claim.number}")
-            self._trial = RunningTrial(study, stage.storage.trial_id, self)
+            self._channel.send(Claimed(claim.number, checkpoint.spent if checkpoint and claim.parent is None else 0))
+            runtime.journal.set_fence(Fence(attempt.id, claim.number))
+            runtime.storage.trial_id = runtime.run.study * TRIALS_PER_STUDY + claim.number
+            if runtime.run.scheduler and claim.parent is not None:
+                inherit_params(runtime, runtime.run.scheduler, claim.parent, f"{claim.seed}:{claim.number}")
+            self._trial = RunningTrial(study, runtime.storage.trial_id, self)
 
         if not self._resume(claim):
             return Ending("unreachable_checkpoint")
-        self.current = describe(stage, attempt, claim)
+        self.current = describe(runtime, attempt, claim)
         if attempt.cards and self.current.device == "cpu":
-            self._note("torch", f"torch on {stage.order.host} is built without CUDA: trials train on the CPU there.")
+            self._note("torch", f"torch on {runtime.spec.host} is built without CUDA: trials train on the CPU there.")
         seed_generators(claim.seed)
         return None
 
@@ -101,16 +101,16 @@ class TrialAttempt:
             self._note("code", f"Trial {claim.number} was begun with other code, and goes on with this run's.")
         if claim.tries > 1:
             origin = "its checkpoint" if checkpoint else "the start"
-            print(f"[tunequeue: attempt {claim.tries}, on {self._stage.order.host}, from {origin}]", file=sys.stderr)
+            print(f"[tunequeue: attempt {claim.tries}, on {self._runtime.spec.host}, from {origin}]", file=sys.stderr)
         private.hide_reports_after(self._trial, checkpoint.step if checkpoint else -1)
-        self._saver = Saver(self._stage, self._wire, self._attempt, checkpoint if claim.parent is None else None)
+        self._saver = Saver(self._runtime, self._channel, self._attempt, checkpoint if claim.parent is None else None)
         if checkpoint and found:
             step, value = self._resumed_at = last_report_before(found)
             if step > checkpoint.step:  # a later save, which Redis has lost
                 optuna.Trial.report(self._trial, value, step)
             if claim.parent is not None:
                 self._saver.adopt(checkpoint, found)
-                checkpoints.collect(self._stage.link, self._stage.run.study)  # that of the trial which we replace
+                checkpoints.collect(self._runtime.store, self._runtime.run.study)  # that of the trial which we replace
         return True
 
     def _train(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
@@ -126,10 +126,10 @@ class TrialAttempt:
             values = _as_values(self._last()[1], 1)
             return self._tell(values, TrialState.COMPLETE) if values else self._tell(None, TrialState.PRUNED)
         except Unfit as unfit:
-            ops.steer(self._stage.link, self._stage.run.id, "close", why="failed")
-            failure = endings.of_objective(unfit.error.with_traceback(unfit.__traceback__), self._stage, False, ())
+            ops.steer(self._runtime.store, self._runtime.run.id, "close", why="failed")
+            failure = endings.of_objective(unfit.error.with_traceback(unfit.__traceback__), self._runtime, False, ())
         except BaseException as error:
-            failure = endings.of_objective(error, self._stage, bool(self._attempt.cards), catch)
+            failure = endings.of_objective(error, self._runtime, bool(self._attempt.cards), catch)
         else:
             if values := _as_values(value, wanted := len(self._study.directions)):
                 return self._tell(values, TrialState.COMPLETE)
@@ -142,13 +142,13 @@ class TrialAttempt:
 
     def _tell(self, values: list[float] | None, state: TrialState) -> Ending:
         """Let the sampler see the result. The storage leaves it for the worker to commit."""
-        storage = self._stage.storage
+        storage = self._runtime.storage
         self._study._telling = True
         try:
             told = self._study.tell(self._trial, values, state)
         except ValueError:
             if storage.get_trial(storage.trial_id).state.is_finished():
-                raise Vacate("the trial was finished from outside") from None
+                raise Preempted("the trial was finished from outside") from None
             raise
         finally:
             self._study._telling = False
@@ -173,30 +173,32 @@ class TrialAttempt:
     def decide(self, ask_pruner: Callable[[], bool]) -> bool:
         if self._evolution:  # which takes the pruner's place
             return False
-        decision, stage = ask_pruner(), self._stage
-        if not (self._advised or stage.journal.offline or "pruner" in stage.run.notes):
+        decision, runtime = ask_pruner(), self._runtime
+        if not (self._advised or runtime.journal.offline or "pruner" in runtime.run.notes):
             self._advised, pruner = True, self._study.pruner
-            if text := advice.on_pruning(pruner, private.completions_awaited(pruner), stage.journal.replica.trials()):
+            if text := advice.on_pruning(
+                pruner, private.completions_awaited(pruner), runtime.journal.replayed.trials()
+            ):
                 with contextlib.suppress(Unavailable):
-                    ops.steer(stage.link.hurried(), stage.run.id, "note", topic="pruner", text=text)
+                    ops.steer(runtime.store.no_retry(), runtime.run.id, "note", topic="pruner", text=text)
         return decision
 
     def _show_life(self) -> None:
         if time.monotonic() - self._last_report > _REPORT_INTERVAL:
             self._last_report = time.monotonic()
-            self._wire.send(Reported())
+            self._channel.send(Reported())
 
     def _note(self, topic: str, text: str) -> None:
         print(f"tunequeue: {text}", file=sys.stderr)
-        if topic not in self._stage.run.notes:
-            ops.steer(self._stage.link, self._stage.run.id, "note", topic=topic, text=text)
+        if topic not in self._runtime.run.notes:
+            ops.steer(self._runtime.store, self._runtime.run.id, "note", topic=topic, text=text)
 
     def log(self, step: int, metric: str, value: bytes) -> None:
         try:
-            with self._stage.journal.deferring():
-                self._stage.journal.write(value, number=self._attempt.number, curve=f"{step}:{metric}")
+            with self._runtime.journal.deferring():
+                self._runtime.journal.write(value, number=self._attempt.number, curve=f"{step}:{metric}")
         except Refused:
-            raise Vacate("the trial was finished from outside") from None
+            raise Preempted("the trial was finished from outside") from None
         self._show_life()
 
     def save(self, state: object, path: Path | None) -> None:
@@ -211,9 +213,9 @@ class TrialAttempt:
 
     def _check_frozen(self) -> None:
         """Only a note, since a parameter may be missing from some trials by design."""
-        if self._stage.run.scheduler and not self._advised:
+        if self._runtime.run.scheduler and not self._advised:
             self._advised, params = True, self._trial.params
-            for name in sorted(set(self._stage.run.scheduler.frozen) - params.keys())[:1]:
+            for name in sorted(set(self._runtime.run.scheduler.frozen) - params.keys())[:1]:
                 self._note("frozen", f"frozen names {name!r}, which a trial has not asked for.{nearest(name, params)}")
 
     def load(self) -> Any:
@@ -222,12 +224,12 @@ class TrialAttempt:
         return self._saver.load()
 
 
-def announce_waits(stage: Stage, study: TrialStudy, wire: Wire, attempt_id: str) -> None:
+def announce_waits(runtime: RunRuntime, study: TrialStudy, channel: Channel, attempt_id: str) -> None:
     """Tell the worker of waits that are not the trial's doing: it shows them, and stops the trial's clocks."""
-    stage.link.on_trouble = lambda reason: wire.send(Waiting(reason))
+    runtime.store.on_trouble = lambda reason: channel.send(Waiting(reason))
     for shared in study._shared:
-        shared.attempt, shared.on_wait = attempt_id, stage.link.on_trouble
-        shared.meanwhile = stage.journal.sync
+        shared.attempt, shared.on_wait = attempt_id, runtime.store.on_trouble
+        shared.meanwhile = runtime.journal.sync
 
 
 def _as_values(returned: Any, wanted: int) -> list[float]:
@@ -239,10 +241,10 @@ def _as_values(returned: Any, wanted: int) -> list[float]:
     return []
 
 
-def describe(stage: Stage, attempt: Attempt, claim: ops.Claim) -> context.Current:
-    directory, device = functools.partial(stage.outputs, claim.number), resources.device(attempt)
-    place = attempt.index, attempt.rank.local if attempt.rank else 0, stage.run.processes
-    return context.Current(device, attempt.cards, claim.tries, claim.seed, stage.data, directory, *place)
+def describe(runtime: RunRuntime, attempt: Attempt, claim: ops.Claim) -> context.Current:
+    directory, device = functools.partial(runtime.outputs, claim.number), resources.device(attempt)
+    place = attempt.index, attempt.rank.local if attempt.rank else 0, runtime.run.processes
+    return context.Current(device, attempt.cards, claim.tries, claim.seed, runtime.data, directory, *place)
 
 
 def seed_anew(claim: ops.Claim) -> None:

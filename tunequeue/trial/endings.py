@@ -4,11 +4,11 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from tunequeue.errors import Released, TrialError, Vacate
-from tunequeue.policy.outcomes import Ending, Kind, classify_error
+from tunequeue.errors import Preempted, Released, TrialError
+from tunequeue.policy.outcomes import Ending, EndingKind, classify_error
 from tunequeue.shipping import exceptions
 from tunequeue.store.client import Unavailable
-from tunequeue.trial.runtime import Stage
+from tunequeue.trial.runtime import RunRuntime
 
 _LONGEST_TEXT = 100_000
 
@@ -32,7 +32,7 @@ def _describe(error: BaseException) -> str:
     return _storable("".join(traceback.format_exception_only(error)).strip())
 
 
-def _with_traceback(kind: Kind, error: BaseException, message: str = "") -> Ending:
+def _with_traceback(kind: EndingKind, error: BaseException, message: str = "") -> Ending:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("tunequeue."):
         frames = frames.tb_next
@@ -44,29 +44,29 @@ def _with_traceback(kind: Kind, error: BaseException, message: str = "") -> Endi
     return Ending(kind, message or _describe(error), text, exceptions.pack(error))
 
 
-def _not_its_fault(error: BaseException, stage: Stage | None) -> Ending | None:
-    for link in _chain(error, set()):
-        if isinstance(link, Vacate | Unavailable):
-            return Ending("released" if isinstance(link, Released) else "interrupted", str(link))
+def _not_its_fault(error: BaseException, runtime: RunRuntime | None) -> Ending | None:
+    for cause in _chain(error, set()):
+        if isinstance(cause, Preempted | Unavailable):
+            return Ending("released" if isinstance(cause, Released) else "interrupted", str(cause))
     # Not through `__context__`: an optional import that failed is no cause of what went wrong after it.
-    for link in (error, error.__cause__ or error):
-        if stage and (package := stage.lacks(link)):
+    for cause in (error, error.__cause__ or error):
+        if runtime and (package := runtime.lacks(cause)):
             return Ending("declined", f"it lacks the package {package!r}; install it there")
     return None
 
 
-def of_objective(error: BaseException, stage: Stage, on_gpu: bool, catch: tuple[type, ...]) -> Ending:
-    if ending := _not_its_fault(error, stage):
+def of_objective(error: BaseException, runtime: RunRuntime, on_gpu: bool, catch: tuple[type, ...]) -> Ending:
+    if ending := _not_its_fault(error, runtime):
         return ending
-    kind = classify_error([_describe(link) for link in _chain(error, set())], on_gpu)
+    kind = classify_error([_describe(cause) for cause in _chain(error, set())], on_gpu)
     return _with_traceback("caught" if kind == "error" and isinstance(error, catch) else kind, error)
 
 
-def of_preparation(error: BaseException, stage: Stage | None, on_gpu: bool = False) -> Ending:
+def of_preparation(error: BaseException, runtime: RunRuntime | None, on_gpu: bool = False) -> Ending:
     """An error before there is a trial, which therefore costs none."""
-    if ending := _not_its_fault(error, stage):
+    if ending := _not_its_fault(error, runtime):
         return ending
-    if classify_error([_describe(link) for link in _chain(error, set())], on_gpu) == "gpu_fault":
+    if classify_error([_describe(cause) for cause in _chain(error, set())], on_gpu) == "gpu_fault":
         return _with_traceback("gpu_fault", error)
     ending = _with_traceback("declined", error, f"the run cannot be loaded there: {_describe(error)}")
     ending.hopeless = True

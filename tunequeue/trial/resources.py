@@ -20,18 +20,18 @@ _PROBE_SECONDS = 30
 
 @functools.cache
 def thread_pools() -> Any:
-    """Finding them is slow, so the template does it, and again when it has imported more."""
+    """Finding them is slow, so the fork server does it, and again when it has imported more."""
     return threadpoolctl.ThreadpoolController()
 
 
 def confine(assignment: Assignment) -> None:
-    attempt, chosen = assignment.attempt, assignment.order.run.env
+    attempt, chosen = assignment.attempt, assignment.spec.run.env
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(attempt.visible)
     for name in THREAD_VARIABLES:
         os.environ[name] = chosen.get(name, str(attempt.threads))
     threads = os.environ["OMP_NUM_THREADS"]
     threads = threads if threads.isdecimal() and int(threads) else str(attempt.threads)
-    if threads != "1" or assignment.order.run.reuse_process:
+    if threads != "1" or assignment.spec.run.reuse_process:
         thread_pools().limit(limits=int(threads))
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(int(threads))

@@ -18,7 +18,7 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from tunequeue.errors import ShippingError
-from tunequeue.forkserver.protocol import Order
+from tunequeue.forkserver.protocol import PrepareRun
 from tunequeue.model import Attempt
 from tunequeue.optuna_ext.storage import JournalsStorage
 from tunequeue.shipping import settings, source
@@ -26,7 +26,7 @@ from tunequeue.shipping.package import Package
 from tunequeue.shipping.pickling import SCRIPT_MODULES
 from tunequeue.shipping.snapshot import Snapshot
 from tunequeue.store import artifacts, catalog
-from tunequeue.store.client import Link
+from tunequeue.store.client import Store
 from tunequeue.util.text import slug
 
 PACKAGE_VARIABLE = "TUNEQUEUE_TRIAL_PACKAGE"
@@ -35,8 +35,8 @@ PACKAGE_VARIABLE = "TUNEQUEUE_TRIAL_PACKAGE"
 class TrialStorage(JournalsStorage):
     """Keeps back the result of the running trial, which its worker commits once its processes are gone."""
 
-    def __init__(self, link: Link, study: catalog.StudyEntry) -> None:
-        super().__init__(link)
+    def __init__(self, store: Store, study: catalog.StudyEntry) -> None:
+        super().__init__(store)
         self.trial_id = -1
         self._study = study
         self._own_directions = super().get_study_directions(study.id)
@@ -52,13 +52,13 @@ class TrialStorage(JournalsStorage):
         return self._own_directions if study_id == self._study.id else super().get_study_directions(study_id)
 
 
-class Stage:
-    def __init__(self, order: Order) -> None:
-        self.order, self.run = order, order.run
-        self.scratch = Path(order.scratch)
-        self.link = Link(order.url)
-        self.study = catalog.by_id(self.link, self.run.study)
-        self.storage = TrialStorage(self.link, self.study)
+class RunRuntime:
+    def __init__(self, spec: PrepareRun) -> None:
+        self.spec, self.run = spec, spec.run
+        self.scratch = Path(spec.scratch)
+        self.store = Store(spec.url)
+        self.study = catalog.by_id(self.store, self.run.study)
+        self.storage = TrialStorage(self.store, self.study)
         self.journal = self.storage._journal(self.run.study)
         self.data: Any = None
         self.at_exit: list[Callable[[], object]] = []
@@ -77,7 +77,7 @@ class Stage:
             if path := artifacts.local_path(location):
                 target.symlink_to(path.resolve(strict=True))
                 return
-            with artifacts.open_bytes(self.link, self.run.study, location) as remote, target.open("wb") as file:
+            with artifacts.open_bytes(self.store, self.run.study, location) as remote, target.open("wb") as file:
                 shutil.copyfileobj(remote, file, 2**22)
         except FileNotFoundError as error:
             raise ShippingError(
@@ -150,7 +150,7 @@ class Stage:
         return self.scratch / f"attempt-{attempt.id}"
 
     def outputs(self, number: int) -> Path:
-        root = artifacts.find_folder(self.run.folder) or Path(self.order.home) / artifacts.FOLDER_NAME
+        root = artifacts.find_folder(self.run.folder) or Path(self.spec.home) / artifacts.FOLDER_NAME
         path = root / "outputs" / f"{slug(self.study.name)}-{self.study.uid}" / str(number)
         path.mkdir(parents=True, exist_ok=True)
         return path

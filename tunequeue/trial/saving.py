@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from tunequeue.errors import ShippingError, Vacate
-from tunequeue.forkserver.protocol import Waiting, Wire
+from tunequeue.errors import Preempted, ShippingError
+from tunequeue.forkserver.protocol import Channel, Waiting
 from tunequeue.model import Attempt, Checkpoint, Location
 from tunequeue.shipping import checkpoint_files
 from tunequeue.store import artifacts, checkpoints, ops
 from tunequeue.store.client import outage_seconds
-from tunequeue.trial.runtime import Stage
+from tunequeue.trial.runtime import RunRuntime
 from tunequeue.util.text import slug
 
 T = TypeVar("T")
-_Write = Callable[[IO[bytes]], checkpoint_files.Kind]
+_Write = Callable[[IO[bytes]], checkpoint_files.CheckpointKind]
 _RETRY_SECONDS = 1
 
 
@@ -32,14 +32,14 @@ def last_report_before(location: Location) -> tuple[int, float]:
 
 
 class Saver:
-    def __init__(self, stage: Stage, wire: Wire, attempt: Attempt, latest: Checkpoint | None) -> None:
-        self._stage, self._wire, self._attempt, self._latest = stage, wire, attempt, latest
+    def __init__(self, runtime: RunRuntime, channel: Channel, attempt: Attempt, latest: Checkpoint | None) -> None:
+        self._runtime, self._channel, self._attempt, self._latest = runtime, channel, attempt, latest
         self._counted_from = time.monotonic() - (latest.spent if latest else 0)
-        self._scratch = stage.attempt_scratch(attempt)
+        self._scratch = runtime.attempt_scratch(attempt)
         self._saves = time.time_ns()  # names rise, also if the same attempt is started twice
 
     def save(self, state: object, path: Path | None, last_report: tuple[int, float]) -> None:
-        def write(file: IO[bytes]) -> checkpoint_files.Kind:
+        def write(file: IO[bytes]) -> checkpoint_files.CheckpointKind:
             return checkpoint_files.write_path(file, path) if path else checkpoint_files.write_object(file, state)
 
         self._keep(write, last_report)
@@ -54,20 +54,20 @@ class Saver:
     def adopt(self, other: Checkpoint, location: Location) -> None:
         """Make a copy of another trial's checkpoint our own."""
 
-        def write(file: IO[bytes]) -> checkpoint_files.Kind:
-            with artifacts.open_bytes(self._stage.link, self._stage.run.study, location) as source:
+        def write(file: IO[bytes]) -> checkpoint_files.CheckpointKind:
+            with artifacts.open_bytes(self._runtime.store, self._runtime.run.study, location) as source:
                 shutil.copyfileobj(source, file, 2**22)
             return other.kind
 
         self._keep(write, last_report_before(location))
 
     def _keep(self, write: _Write, last_report: tuple[int, float]) -> None:
-        self._stage.journal.sync()  # the reports up to here stand, and so must not be left unsent
+        self._runtime.journal.sync()  # the reports up to here stand, and so must not be left unsent
         if self._patiently(lambda: self._save(write, *last_report)):
-            raise Vacate("the trial gives up its slot here, and goes on later")
+            raise Preempted("the trial gives up its slot here, and goes on later")
 
     def _save(self, write: _Write, step: int, value: float) -> bool:
-        run, study = self._stage.run, self._stage.study
+        run, study = self._runtime.run, self._runtime.study
         self._saves += 1
         own_name = f"{self._attempt.id}-{self._saves}_{step}_{value!r}"
         name = f"checkpoints/{slug(study.name)}-{study.uid}/{self._attempt.number}/{own_name}"
@@ -85,12 +85,12 @@ class Saver:
                 kind = write(file)
             location = self._settle_place(location, draft.stat().st_size)
             checkpoint = Checkpoint(location, kind, step, time.monotonic() - self._counted_from)
-            mark = self._stage.journal.mark
-            vacate = checkpoints.commit(self._stage.link, run, self._attempt, checkpoint, draft, self._latest, mark)
+            mark = self._runtime.journal.mark
+            preempt = checkpoints.commit(self._runtime.store, run, self._attempt, checkpoint, draft, self._latest, mark)
         finally:
             draft.unlink(missing_ok=True)
         self._latest = checkpoint
-        return vacate
+        return preempt
 
     def _settle_place(self, location: Location, size: int) -> Location:
         fits = size <= artifacts.MOST_IN_REDIS
@@ -99,17 +99,17 @@ class Saver:
                 f"This checkpoint of {size / 1e6:,.0f} MB is too large for Redis (64 MB), and this host does not "
                 "share the script's folder. Give artifacts= a place that all hosts reach, such as an S3 URL."
             )
-        may_move = location.place == "folder" and fits and not self._stage.run.owner
-        if may_move and ops.current_record(self._stage.link, self._stage.run).unshared:
+        may_move = location.place == "folder" and fits and not self._runtime.run.owner
+        if may_move and ops.current_record(self._runtime.store, self._runtime.run).unshared:
             return Location("redis", location.path)  # the trial may go on where the folder is not seen
         return location
 
-    def open(self) -> tuple[checkpoint_files.Kind, IO[bytes]] | None:
+    def open(self) -> tuple[checkpoint_files.CheckpointKind, IO[bytes]] | None:
         if not (latest := self._latest):
             return None
-        link, study = self._stage.link, self._stage.run.study
+        store, study = self._runtime.store, self._runtime.run.study
         return latest.kind, self._patiently(
-            lambda: artifacts.open_bytes(link, study, checkpoints.locate(latest) or latest.location)
+            lambda: artifacts.open_bytes(store, study, checkpoints.locate(latest) or latest.location)
         )
 
     def load(self) -> Any:
@@ -133,16 +133,16 @@ class Saver:
                     if not (trouble := _passing_trouble(error)):
                         raise
                     if time.monotonic() > deadline:
-                        raise Vacate(trouble) from error
+                        raise Preempted(trouble) from error
                     if not held:
                         print(f"tunequeue: {trouble}. Waiting for it.", file=sys.stderr)
-                        self._wire.send(Waiting(trouble, holds_run=True))
+                        self._channel.send(Waiting(trouble, holds_run=True))
                     held = True
                 with self.uncounted():
                     time.sleep(_RETRY_SECONDS)
         finally:
             if held:
-                self._wire.send(Waiting(""))
+                self._channel.send(Waiting(""))
 
 
 def _passing_trouble(error: Exception) -> str:

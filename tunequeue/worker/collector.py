@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterable
 
 from tunequeue.store import checkpoints
-from tunequeue.store.client import Link
+from tunequeue.store.client import Store
 
 
-def _collect(link: Link, study_id: int) -> None:
+def _collect(store: Store, study_id: int) -> None:
     with contextlib.suppress(KeyError):  # the study has been deleted
-        checkpoints.collect(link, study_id)
+        checkpoints.collect(store, study_id)
 
 
 class Collector:
@@ -31,6 +31,6 @@ class Collector:
             while self._studies:
                 await self._call(_collect, self._studies.pop())
 
-    def finish(self, link: Link, further_studies: Iterable[int]) -> None:
+    def finish(self, store: Store, further_studies: Iterable[int]) -> None:
         for study_id in self._studies.union(further_studies):
-            _collect(link, study_id)
+            _collect(store, study_id)

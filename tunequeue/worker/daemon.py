@@ -12,33 +12,34 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tunequeue.forkserver.launch import Launch
-from tunequeue.model import Attempt, Pool
+from tunequeue.model import Attempt, PoolSnapshot
 from tunequeue.policy.demand import gpus_wanted, serves
 from tunequeue.policy.outcomes import Ending
-from tunequeue.store import artifacts, ops, queues, reconcile
-from tunequeue.store.client import Link, Unavailable, outage_seconds
+from tunequeue.store import artifacts, ops, queues
+from tunequeue.store.client import Store, Unavailable, outage_seconds
+from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
 from tunequeue.util.text import duration
 from tunequeue.worker import dispatcher, host, registration
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.config import Config
-from tunequeue.worker.gpu.monitor import Gpus, Occupant
+from tunequeue.worker.gpu.monitor import GpuMonitor, Occupant
 from tunequeue.worker.runs import Runs
-from tunequeue.worker.supervisor import Execution
+from tunequeue.worker.supervisor import AttemptSupervisor
 
 T = TypeVar("T")
 log = logging.getLogger("tunequeue")
 
-_BUSY_BEAT, _IDLE_BEAT = 0.25, 1.0  # the pool's clock stands still if beats are much further apart
+_BUSY_HEARTBEAT, _IDLE_HEARTBEAT = 0.25, 1.0  # the pool's clock stands still if beats are much further apart
 _POLLS_A_SECOND = 100  # of all workers together: in a large pool each polls less often, and leans on wake-ups
 _GPU_SECONDS, _IDLE_GPU_SECONDS = 0.25, 2.0
 _JOB_SECONDS = 1  # then a job counts as missing
 _ANNOUNCE_SECONDS = 30
-_SWEEP_SECONDS = 60
+_LEFTOVERS_SECONDS = 60
 _LAST_WORDS_SECONDS = 5
 
 
-async def _nap(event: asyncio.Event, seconds: float) -> None:
+async def _wait_for(event: asyncio.Event, seconds: float) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -46,44 +47,44 @@ async def _nap(event: asyncio.Event, seconds: float) -> None:
 
 
 class Daemon:
-    def __init__(self, link: Link, config: Config, released: Callable[[], bool]) -> None:
+    def __init__(self, store: Store, config: Config, released: Callable[[], bool]) -> None:
         """`released` tells a script's own worker that the script needs it for no further run."""
-        self._link, self._config, self._released = link.hurried(), config, released
-        self._executions: dict[str, Execution] = {}
+        self._store, self._config, self._released = store.no_retry(), config, released
+        self._supervisors: dict[str, AttemptSupervisor] = {}
         self._awaited: dict[str, float] = {}  # attempts whose job has not come, and since when
         self._live_runs: dict[str, int] = {}  # with their studies
         self._sync_due, self._dispatch_due = asyncio.Event(), asyncio.Event()
-        self._finished, self._beating = asyncio.Event(), asyncio.Lock()
-        self._leading = self._news = False
+        self._finished, self._heartbeating = asyncio.Event(), asyncio.Lock()
+        self._is_dispatcher = self._news = False
         self._leave_by = float("inf")
         self._trouble, self._trouble_since = "", 0.0
         self._announced = self._pace = 0.0
         self._last_busy = time.monotonic()
-        self.gpus = Gpus(self._occupants, self.poke)
+        self.gpus = GpuMonitor(self._occupants, self.request_heartbeat)
         self.collector = Collector(self.call)
 
-    def poke(self) -> None:
+    def request_heartbeat(self) -> None:
         self._news = True
         self._sync_due.set()
 
     async def serve(self, on_ready: Callable[[], None], early: Launch | None) -> None:
-        """`early` is a template that has been started ahead, for the first run."""
+        """`early` is a fork server that has been started ahead, for the first run."""
         loop = asyncio.get_running_loop()
         loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(32))
         processes.adopt_orphans()
         scratch = host.make_scratch()
-        self.runs = Runs(self._link.url, self._config, scratch, early)
+        self.runs = Runs(self._store.url, self._config, scratch, early)
         try:
-            self._sweep()
+            self._kill_leftovers()
             await self.gpus.discover(self._config)
             self.record = registration.describe(self._config, self.gpus)
-            registration.log_joining(self.record, self._link.name)
-            self._slots = queues.Slots(self._link, self.record)
+            registration.log_joining(self.record, self._store.name)
+            self._consumer = queues.Consumer(self._store, self.record)
             for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
                     loop.add_signal_handler(stop, self._leave)
             threading.Thread(target=self._listen, args=(loop,), daemon=True).start()
-            await self.beat()
+            await self.heartbeat()
             on_ready()
             await self._supervise()
         finally:
@@ -98,9 +99,9 @@ class Daemon:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            for execution in self._executions.values():
-                execution.end(Ending("interrupted", "its worker is shutting down"))
-            if endings := [execution.task for execution in self._executions.values()]:
+            for supervisor in self._supervisors.values():
+                supervisor.end(Ending("interrupted", "its worker is shutting down"))
+            if endings := [supervisor.task for supervisor in self._supervisors.values()]:
                 await asyncio.wait(endings, timeout=_LAST_WORDS_SECONDS)
             for task in (*tasks, *endings):
                 task.cancel()
@@ -110,63 +111,63 @@ class Daemon:
 
     def _sign_off(self) -> None:
         if not self._trouble:
-            ops.remove_worker(self._link, self.record.id, "left")
-            reconcile.tidy_pool(self._link)
-            queues.delete_queues(self._link, self.record)
-            self.collector.finish(self._link, self._live_runs.values())
+            ops.remove_worker(self._store, self.record.id, "left")
+            reconcile(self._store)
+            queues.delete_queues(self._store, self.record)
+            self.collector.finish(self._store, self._live_runs.values())
         log.info("Worker %s has left.", self.record.name)
 
     def _leave(self) -> None:
         grace = 0 if self.record.leaving else self._config.grace
-        if self._executions and grace:
+        if self._supervisors and grace:
             log.info("Leaving. Trials get %s to reach their next save; signal again not to wait.", duration(grace))
         self.record.leaving, self._leave_by = True, time.monotonic() + grace
-        self.poke()
+        self.request_heartbeat()
 
     def _leave_if_idle(self) -> None:
         limit = self._config.exit_when_idle
-        if self._executions or self._awaited:
+        if self._supervisors or self._awaited:
             self._last_busy = time.monotonic()
         elif limit is not None and time.monotonic() - self._last_busy > limit and not self.record.leaving:
             log.info("Leaving, as no trial has run here for %s.", duration(limit))
             self._leave()
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        with self._link.listening("dispatcher", "workers", f"worker:{self.record.id}") as wait:
+        with self._store.listening("dispatcher", "workers", f"worker:{self.record.id}") as wait:
             while not self._finished.is_set():
                 if woken := wait(5):
                     with contextlib.suppress(RuntimeError):  # the loop has closed
                         loop.call_soon_threadsafe(self._wake, woken)
 
     def _wake(self, channels: set[str]) -> None:
-        if "workers" in channels or ("dispatcher" in channels and self._leading):
+        if "workers" in channels or ("dispatcher" in channels and self._is_dispatcher):
             self._dispatch_due.set()
         if channels != {"dispatcher"}:
             self._sync_due.set()
 
     async def _try(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        return await asyncio.to_thread(operation, self._link, *args, **kwargs)
+        return await asyncio.to_thread(operation, self._store, *args, **kwargs)
 
     async def call(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run an operation of the store, for as long as it takes Redis to come back."""
         while True:
             with contextlib.suppress(Unavailable):
                 return await self._try(operation, *args, **kwargs)
-            await asyncio.sleep(_BUSY_BEAT)
+            await asyncio.sleep(_BUSY_HEARTBEAT)
 
-    async def beat(self) -> None:
+    async def heartbeat(self) -> None:
         self._news = True
-        while await self._beat() is None:
-            await asyncio.sleep(_BUSY_BEAT)
+        while await self._heartbeat() is None:
+            await asyncio.sleep(_BUSY_HEARTBEAT)
 
-    async def _beat(self) -> Pool | None:
-        async with self._beating:  # an older record must not overtake a newer one
+    async def _heartbeat(self) -> PoolSnapshot | None:
+        async with self._heartbeating:  # an older record must not overtake a newer one
             record = self.record
-            record.usage = {id: run.usage for id, run in self._executions.items() if not run.task.done()}
+            record.usage = {id: run.usage for id, run in self._supervisors.items() if not run.task.done()}
             record.declined = self.runs.declined
             news, self._news = self._news, False
             try:
-                pool = await self._try(ops.beat, record, news)
+                pool = await self._try(ops.heartbeat, record, news)
             except Unavailable as trouble:
                 if not self._trouble:
                     log.warning("%s. Trials go on training, and the worker keeps trying.", trouble)
@@ -182,76 +183,76 @@ class Daemon:
         while time.monotonic() < self._leave_by:
             self._leave_if_idle()
             # Dropped before the beat, so that it cannot list an attempt that has been committed since.
-            for id in [id for id, execution in self._executions.items() if execution.task.done()]:
-                self._executions.pop(id).task.result()
+            for id in [id for id, supervisor in self._supervisors.items() if supervisor.task.done()]:
+                self._supervisors.pop(id).task.result()
             # Both are read before the beat too: it then lists all that they could refer to.
-            taken, released = self._slots.taken(), self._released()
-            if pool := await self._beat():
+            taken, released = self._consumer.taken(), self._released()
+            if pool := await self._heartbeat():
                 with contextlib.suppress(Unavailable):
                     await self._follow(pool, taken)
                 unneeded = self.record.leaving or (released and not self._live_runs)
-                if unneeded and not self._executions:
+                if unneeded and not self._supervisors:
                     return
-            elif (self.record.leaving and not self._executions) or (
+            elif (self.record.leaving and not self._supervisors) or (
                 released and time.monotonic() - self._trouble_since > outage_seconds()
             ):
                 return
-            busy = self._live_runs or self._executions or self._trouble or self._config.owner
-            slowest = min(_IDLE_BEAT, self._config.lost_after / 4)
-            await _nap(self._sync_due, min(max(_BUSY_BEAT, self._pace), slowest) if busy else slowest)
+            busy = self._live_runs or self._supervisors or self._trouble or self._config.owner
+            slowest = min(_IDLE_HEARTBEAT, self._config.lost_after / 4)
+            await _wait_for(self._sync_due, min(max(_BUSY_HEARTBEAT, self._pace), slowest) if busy else slowest)
 
-    async def _follow(self, pool: Pool, taken: set[str]) -> None:
+    async def _follow(self, pool: PoolSnapshot, taken: set[str]) -> None:
         runs = {run.id: run for run in pool.runs if serves(self.record, run)}
         attempts = {attempt.id: attempt for attempt in pool.attempts}
-        for id, execution in self._executions.items():
-            execution.run = runs.get(execution.run.id, execution.run)
-            execution.update(attempts.get(id), pool)
+        for id, supervisor in self._supervisors.items():
+            supervisor.run = runs.get(supervisor.run.id, supervisor.run)
+            supervisor.update(attempts.get(id), pool)
         self._share_gpus(pool)
-        self.runs.tidy(set(runs), {execution.run.id for execution in self._executions.values()})
-        await self._meet_runs(pool)
+        self.runs.tidy(set(runs), {supervisor.run.id for supervisor in self._supervisors.values()})
+        await self._track_runs(pool)
 
-        self._awaited = {id: self._awaited.get(id, time.monotonic()) for id in attempts if id not in self._executions}
+        self._awaited = {id: self._awaited.get(id, time.monotonic()) for id in attempts if id not in self._supervisors}
         for id, since in self._awaited.items():
-            if await asyncio.to_thread(self._slots.has_arrived, attempts[id]):
+            if await asyncio.to_thread(self._consumer.has_arrived, attempts[id]):
                 self._start(attempts[id], pool)
             elif time.monotonic() - since > _JOB_SECONDS:
                 self._awaited[id] = time.monotonic()
                 await self._try(queues.enqueue, [attempts[id]], [self.record])
-        if stale := taken - attempts.keys() - self._executions.keys():
-            await asyncio.to_thread(self._slots.clear, stale)
+        if stale := taken - attempts.keys() - self._supervisors.keys():
+            await asyncio.to_thread(self._consumer.clear, stale)
         if time.monotonic() - self._announced > _ANNOUNCE_SECONDS or not self._announced:
-            await asyncio.to_thread(self._slots.announce)
+            await asyncio.to_thread(self._consumer.announce)
             self._announced = time.monotonic()
 
-    def _share_gpus(self, pool: Pool) -> None:
+    def _share_gpus(self, pool: PoolSnapshot) -> None:
         record, mine = self.record, processes.machine()
         self.gpus.callers = {run.caller.pid for run in pool.runs if run.caller.machine == mine}
         drained = {c.label for c in record.cards if {record.name, f"{record.name}:{c.label}"} & set(pool.drained)}
         before = [card.away for card in record.cards]
-        self.gpus.take_turns(*gpus_wanted(record, pool), drained)
+        self.gpus.share_with_other_pools(*gpus_wanted(record, pool), drained)
         if before != [card.away for card in record.cards]:
-            self.poke()
+            self.request_heartbeat()
 
-    async def _meet_runs(self, pool: Pool) -> None:
+    async def _track_runs(self, pool: PoolSnapshot) -> None:
         runs = {run.id: run for run in pool.runs if serves(self.record, run)}
         for id in self._live_runs.keys() - runs.keys():
             self.collector.add(self._live_runs.pop(id))
-        self.record.blind_to = [id for id in self.record.blind_to if id in runs]
+        self.record.unseen_folders = [id for id in self.record.unseen_folders if id in runs]
         for id in runs.keys() - self._live_runs.keys():
             if not artifacts.find_folder(runs[id].folder):
                 await self._try(ops.steer, id, "unshared")
-                self.record.blind_to.append(id)
+                self.record.unseen_folders.append(id)
             self._live_runs[id] = runs[id].study
 
-    def _start(self, attempt: Attempt, pool: Pool) -> None:
+    def _start(self, attempt: Attempt, pool: PoolSnapshot) -> None:
         run = next(run for run in pool.runs if run.id == attempt.run)
-        living = [execution for execution in self._executions.values() if not execution.over.is_set()]
-        execution = Execution(self, attempt, run, [other for other in living if other.disowned])
-        execution.task.add_done_callback(lambda _: self._sync_due.set() if self._is_winding_down() else None)
-        self._executions[attempt.id] = execution
-        execution.update(attempt, pool)
+        living = [supervisor for supervisor in self._supervisors.values() if not supervisor.over.is_set()]
+        supervisor = AttemptSupervisor(self, attempt, run, [other for other in living if other.disowned])
+        supervisor.task.add_done_callback(lambda _: self._sync_due.set() if self._is_winding_down() else None)
+        self._supervisors[attempt.id] = supervisor
+        supervisor.update(attempt, pool)
         for card in attempt.cards:
-            together = [other for other in (*living, execution) if card in other.attempt.cards]
+            together = [other for other in (*living, supervisor) if card in other.attempt.cards]
             for other in together:
                 other.crowd = max(other.crowd, len(together))
 
@@ -259,7 +260,7 @@ class Daemon:
         return self.record.leaving or any(card.away for card in self.record.cards)
 
     def _occupants(self, card: str) -> list[Occupant]:
-        running = [e for e in self._executions.values() if card in e.attempt.visible and not e.over.is_set()]
+        running = [e for e in self._supervisors.values() if card in e.attempt.visible and not e.over.is_set()]
         return [*running, *self.runs.kept_on(card)]
 
     async def _dispatch_loop(self) -> None:
@@ -267,23 +268,23 @@ class Daemon:
             busy = None
             with contextlib.suppress(Unavailable):
                 busy = await self._try(dispatcher.dispatch, self.record.id)
-            self._leading = busy is not None
-            standing_by = 0 if self._leading else self._pace / _BUSY_BEAT
-            await _nap(self._dispatch_due, _BUSY_BEAT if busy else max(_IDLE_BEAT, standing_by))
+            self._is_dispatcher = busy is not None
+            standing_by = 0 if self._is_dispatcher else self._pace / _BUSY_HEARTBEAT
+            await _wait_for(self._dispatch_due, _BUSY_HEARTBEAT if busy else max(_IDLE_HEARTBEAT, standing_by))
 
     async def _gpu_loop(self) -> None:
-        swept = time.monotonic()
+        checked = time.monotonic()
         while True:
             self.record.ram_free_mib = host.free_ram_mib() if self.record.cards and self._live_runs else 0
             await self.gpus.refresh()
-            if time.monotonic() - swept > _SWEEP_SECONDS and any(card.neighbour for card in self.record.cards):
-                swept = time.monotonic()  # the neighbour may be what a worker that has since died left behind
-                await asyncio.to_thread(self._sweep)
+            if time.monotonic() - checked > _LEFTOVERS_SECONDS and any(card.neighbour for card in self.record.cards):
+                checked = time.monotonic()  # the neighbour may be what a worker that has since died left behind
+                await asyncio.to_thread(self._kill_leftovers)
             for _ in range(round(_IDLE_GPU_SECONDS / _GPU_SECONDS)):
                 await asyncio.sleep(_GPU_SECONDS)
                 if self._live_runs:
                     break
 
-    def _sweep(self) -> None:
-        if killed := host.sweep():
+    def _kill_leftovers(self) -> None:
+        if killed := host.kill_leftovers():
             log.warning("Processes that an earlier worker's trials had left running were ended: %d.", killed)

@@ -5,16 +5,17 @@ import os
 from tunequeue.model import Attempt
 from tunequeue.policy import gangs
 from tunequeue.policy.placement import Start, plan
-from tunequeue.store import ops, queues, reconcile
-from tunequeue.store.client import Link
+from tunequeue.store import ops, queues
+from tunequeue.store.client import Store
+from tunequeue.store.reconcile import reconcile
 
 
-def dispatch(link: Link, worker_id: str) -> bool | None:
+def dispatch(store: Store, worker_id: str) -> bool | None:
     """Returns whether any run is live, or None if another worker is the dispatcher."""
     round_id = os.urandom(8).hex()
-    if (pool := ops.lead(link, worker_id, round_id)) is None:
+    if (pool := ops.acquire_dispatcher_lease(store, worker_id, round_id)) is None:
         return None
-    pool = reconcile.tidy_pool(link, pool)
+    pool = reconcile(store, pool)
     decided, sizes = plan(pool, explain=False), {run.id: run.processes for run in pool.runs}
     starts = [
         (attempt, start.gpus)
@@ -22,13 +23,13 @@ def dispatch(link: Link, worker_id: str) -> bool | None:
         if start.rank == 0
         for attempt in _attempts(decided.starts[place : place + sizes[start.run]])
     ]
-    vacate = {a.id: not a.vacate for a in pool.attempts if a.vacate != (a.id in decided.vacate)}
+    preempt = {a.id: not a.preempt for a in pool.attempts if a.preempt != (a.id in decided.preempt)}
     if decided.partial:  # it has not got as far as those who are to give way
-        vacate = {id: leaves for id, leaves in vacate.items() if leaves}
-    if (starts or vacate) and (made := ops.dispatch(link, round_id, starts, vacate)):
-        queues.enqueue(link, made, pool.workers)
+        preempt = {id: leaves for id, leaves in preempt.items() if leaves}
+    if (starts or preempt) and (made := ops.dispatch(store, round_id, starts, preempt)):
+        queues.enqueue(store, made, pool.workers)
         if decided.partial:
-            link.guard(lambda: link.wake("dispatcher"))
+            store.with_retry(lambda: store.wake("dispatcher"))
     return bool(pool.runs)
 
 

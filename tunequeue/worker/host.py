@@ -69,7 +69,7 @@ def make_scratch() -> Path:
     return scratch
 
 
-def sweep() -> int:
+def kill_leftovers() -> int:
     """Kill what the trials of dead workers have left running, and delete their scratch folders.
 
     All that a worker starts has its mark in the environment, and keeps it through forks and detaching.

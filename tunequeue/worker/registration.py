@@ -10,12 +10,12 @@ from tunequeue.util.text import count, gib, slug
 from tunequeue.version import PYTHON, library_versions
 from tunequeue.worker import host
 from tunequeue.worker.config import Config
-from tunequeue.worker.gpu.monitor import Gpus
+from tunequeue.worker.gpu.monitor import GpuMonitor
 
 log = logging.getLogger("tunequeue")
 
 
-def describe(config: Config, gpus: Gpus) -> Worker:
+def describe(config: Config, gpus: GpuMonitor) -> Worker:
     name, cores = config.name or socket.gethostname(), host.allowed_cores()
     return Worker(
         id=f"{slug(name)}-{os.urandom(3).hex()}",

@@ -1,4 +1,4 @@
-"""What a worker keeps for the runs that it serves: templates, reusable processes, and its refusals."""
+"""What a worker keeps for the runs that it serves: fork servers, reusable processes, and its refusals."""
 
 import asyncio
 import logging
@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tunequeue.forkserver.handle import Template, TrialProcess
-from tunequeue.forkserver.launch import Launch, template_environment
-from tunequeue.forkserver.protocol import Order
-from tunequeue.model import Attempt, Decline, Run
+from tunequeue.forkserver.handle import ForkServerHandle, TrialProcess
+from tunequeue.forkserver.launch import Launch, server_environment
+from tunequeue.forkserver.protocol import PrepareRun
+from tunequeue.model import Attempt, Decline, RunRecord
 from tunequeue.policy.outcomes import Ending
 from tunequeue.worker.config import Config
 
@@ -31,8 +31,8 @@ class _Kept(NamedTuple):
 class Runs:
     def __init__(self, url: str, config: Config, scratch: Path, early: Launch | None) -> None:
         self._url, self._config, self._scratch, self._early = url, config, scratch, early
-        self._templates: dict[str, Template] = {}
-        self._living: list[Template] = []  # also those that are closing
+        self._servers: dict[str, ForkServerHandle] = {}
+        self._living: list[ForkServerHandle] = []  # also those that are closing
         self._kept: dict[TrialProcess, _Kept] = {}
         self._leaving: dict[TrialProcess, _Kept] = {}
         self._declined: dict[str, tuple[Decline, float]] = {}
@@ -42,28 +42,30 @@ class Runs:
     def declined(self) -> dict[str, Decline]:
         return {run: decline for run, (decline, until) in self._declined.items() if time.monotonic() < until}
 
-    def template(self, run: Run, gpus: list[str]) -> Template:
-        if run.id not in self._templates or self._templates[run.id].closing:
+    def server(self, run: RunRecord, gpus: list[str]) -> ForkServerHandle:
+        if run.id not in self._servers or self._servers[run.id].closing:
             scratch = self._scratch / f"{run.id}-{os.urandom(3).hex()}"
             scratch.mkdir(parents=True)
             host, config = socket.gethostname(), self._config
-            order = Order(self._url, run, str(scratch), host, os.getcwd(), gpus, config.name or host, config.address)
-            self._templates[run.id] = Template(self._launch(run), order, self._pids)
-            self._living.append(self._templates[run.id])
-        return self._templates[run.id]
+            spec = PrepareRun(
+                self._url, run, str(scratch), host, os.getcwd(), gpus, config.name or host, config.address
+            )
+            self._servers[run.id] = ForkServerHandle(self._launch(run), spec, self._pids)
+            self._living.append(self._servers[run.id])
+        return self._servers[run.id]
 
-    def _launch(self, run: Run) -> Launch:
+    def _launch(self, run: RunRecord) -> Launch:
         early, self._early = self._early, None
-        if early and early.environment == template_environment(run.env) and early.process.poll() is None:
+        if early and early.environment == server_environment(run.env) and early.process.poll() is None:
             return early
         if early:
             early.discard()
         return Launch(run.env)
 
     def _pids(self) -> set[int]:
-        return {template.process.pid for template in self._living if template.process.returncode is None}
+        return {server.process.pid for server in self._living if server.process.returncode is None}
 
-    def note_start(self, run: Run, ending: Ending, had_trial: bool, process: object) -> None:
+    def note_start(self, run: RunRecord, ending: Ending, had_trial: bool, process: object) -> None:
         """Decline the run if this worker cannot load it, or keeps dying before it gets to a trial."""
         died_early = not had_trial and ending.kind in ("crashed", "lost", "timeout", "error")
         self._false_starts[run.id] = {process, *self._false_starts.get(run.id, ())} if died_early else set()
@@ -112,14 +114,12 @@ class Runs:
             if now - kept.since > _EXIT_SECONDS:
                 process.kill()
         busy = in_use | {kept.attempt.run for kept in self._leaving.values()}
-        for run in [
-            run for run in self._templates if run not in busy and (run not in live_runs or run in self.declined)
-        ]:
-            self._templates.pop(run).close()
+        for run in [run for run in self._servers if run not in busy and (run not in live_runs or run in self.declined)]:
+            self._servers.pop(run).close()
         for run in self._false_starts.keys() - live_runs:
             del self._false_starts[run]
             self._declined.pop(run, None)
-        self._living = [template for template in self._living if not template.gone.is_set()]
+        self._living = [server for server in self._living if not server.gone.is_set()]
 
     async def close(self) -> None:
         if self._early:

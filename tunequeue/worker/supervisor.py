@@ -11,8 +11,8 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from tunequeue.forkserver import protocol
-from tunequeue.forkserver.handle import Template, TrialProcess, describe_exit
-from tunequeue.model import Attempt, Pool, Run, Usage, Worker
+from tunequeue.forkserver.handle import ForkServerHandle, TrialProcess, describe_exit
+from tunequeue.model import Attempt, PoolSnapshot, RunRecord, Usage, Worker
 from tunequeue.policy import fit
 from tunequeue.policy.demand import serves
 from tunequeue.policy.outcomes import Circumstances, Ending, judge
@@ -21,7 +21,7 @@ from tunequeue.util import processes
 from tunequeue.util.text import duration, plain
 from tunequeue.worker import watchdog
 from tunequeue.worker.collector import Collector
-from tunequeue.worker.gpu.monitor import Gpus
+from tunequeue.worker.gpu.monitor import GpuMonitor
 from tunequeue.worker.runs import Runs
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ log = logging.getLogger("tunequeue")
 
 _LOG_SECONDS = 0.5
 _EXIT_SECONDS = 60  # for exit hooks, such as a tracker's upload
-_DEATH_SECONDS = 20  # after a kill; beyond it, the template is no longer doing its job
+_DEATH_SECONDS = 20  # after a kill; beyond it, the fork server is no longer doing its job
 _STACK_SECONDS = 1
 _UNUSED_GPU_SECONDS = 3  # a shorter trial may have used its GPU between two readings
 _ORDINARY = ("complete", "pruned", "error", "caught", "timeout", "interrupted", "released")
@@ -39,17 +39,19 @@ class Services(Protocol):
     """What an execution needs of its daemon."""
 
     record: Worker
-    gpus: Gpus
+    gpus: GpuMonitor
     runs: Runs
     collector: Collector
 
     async def call(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T: ...
-    async def beat(self) -> None: ...
-    def poke(self) -> None: ...
+    async def heartbeat(self) -> None: ...
+    def request_heartbeat(self) -> None: ...
 
 
-class Execution:
-    def __init__(self, daemon: Services, attempt: Attempt, run: Run, predecessors: list["Execution"]) -> None:
+class AttemptSupervisor:
+    def __init__(
+        self, daemon: Services, attempt: Attempt, run: RunRecord, predecessors: list["AttemptSupervisor"]
+    ) -> None:
         """`predecessors` are disowned attempts, whose processes must be gone before this one starts."""
         self.attempt, self.run = attempt, run
         self.usage = Usage(doing="starting")
@@ -57,7 +59,7 @@ class Execution:
         self.disowned = False
         self.over = asyncio.Event()  # its processes are gone
         self._daemon, self._predecessors = daemon, predecessors
-        self._template: Template | None = None
+        self._server: ForkServerHandle | None = None
         self._process: TrialProcess | None = None
         self._ending: Ending | None = None
         self._stays = False
@@ -71,7 +73,7 @@ class Execution:
     def pids(self) -> set[int]:
         return self._process.pids() if self._process else set()
 
-    def update(self, attempt: Attempt | None, pool: Pool) -> None:
+    def update(self, attempt: Attempt | None, pool: PoolSnapshot) -> None:
         """Act on the attempt's record, or on its being gone."""
         if attempt is None or attempt.revoked:
             self.disowned = True
@@ -119,32 +121,32 @@ class Execution:
             await predecessor.over.wait()
         if not all([daemon.gpus.claim(card) for card in attempt.cards]):  # noqa: C419 (each must be sought)
             return self.end(Ending("interrupted", "another pool has its turn on the GPU"))
-        template = self._template = daemon.runs.template(
+        server = self._server = daemon.runs.server(
             self.run, [card.uuid for card in daemon.gpus.cards if attempt.cards and not card.fault]
         )
-        if not template.settled.is_set():
+        if not server.settled.is_set():
             self.usage.doing = "importing the run's libraries, and running its setup"
-            await self._unless_ended(template.settled.wait())
+            await self._unless_ended(server.settled.wait())
         process = await daemon.runs.reuse(attempt)
         if not process:  # a neighbour may have come since the dispatcher looked
             await daemon.gpus.refresh(attempt.cards)
             for card in map(daemon.gpus.card, attempt.cards):
                 if card.fault or (card.neighbour and (card.exclusive or not daemon.record.use_active_gpu)):
                     self.end(Ending("interrupted", f"GPU {card.label} is no longer free"))
-        if template.closing and not self._ending:
-            await template.gone.wait()
-            self._ending = template.failure
+        if server.closing and not self._ending:
+            await server.gone.wait()
+            self._ending = server.failure
         if self._ending:
             return daemon.runs.keep(process, attempt) if process else None
 
-        self._process = process or template.fork()
+        self._process = process or server.fork()
         self._process.on_message = self._on_message
         self._process.printed.mark = f"[rank {attempt.index}] ".encode() if attempt.rank else b""
         self.usage.doing = ""
         limited = attempt.cards and attempt.share < 1 and self.run.gpus != "auto"
         fraction = daemon.gpus.memory_fraction(attempt.cards[0], attempt.share) if limited else 1
         self._process.channel.send(
-            protocol.Assignment(msgspec.structs.replace(template.order, run=self.run), attempt, fraction)
+            protocol.Assignment(msgspec.structs.replace(server.spec, run=self.run), attempt, fraction)
         )
         return None
 
@@ -157,7 +159,7 @@ class Execution:
                 self._watchdog.reported()
             case protocol.Waiting(reason, holds_run):
                 self.usage.doing, self.usage.holds_run = reason, holds_run
-                self._daemon.poke()
+                self._daemon.request_heartbeat()
             case protocol.Ended(ending, stays) if not self._ending:
                 self._ending, self._stays = ending, stays
                 self._deadline = time.monotonic() + _EXIT_SECONDS
@@ -171,7 +173,7 @@ class Execution:
                 self.end(Ending("timeout", self._overdue, await self._stack(process)))
             if time.monotonic() > self._deadline:
                 if killed:
-                    process.template.close(force=True)
+                    process.server.close(force=True)
                 process.kill()
                 killed, self._deadline = True, time.monotonic() + _DEATH_SECONDS
             if not (process.gone.is_set() or self._stays):
@@ -217,7 +219,7 @@ class Execution:
         code, piece = self._process.exit_code, self._process.printed.take()
         printed = bytes(piece).decode(errors="replace")[-2000:] if piece else ""  # only if it had no trial yet
         if code is None:
-            return Ending("lost", "its template process died")
+            return Ending("lost", "its fork server died")
         if code == -signal.SIGTERM and self._daemon.record.leaving:
             return Ending("interrupted", "its job was told to end")
         return Ending("crashed" if code < 0 else "error", f"its process {describe_exit(code)}", printed)
@@ -232,10 +234,10 @@ class Execution:
         if ending.kind == "gpu_fault" and not any(map(daemon.gpus.is_lost, attempt.cards)):
             for card in attempt.cards:
                 daemon.gpus.blame(card, ending.message.splitlines()[0][:200])
-        died = self._template if ending.kind == "lost" else self._process  # one template's death ends many
+        died = self._server if ending.kind == "lost" else self._process  # one fork server's death ends many
         daemon.runs.note_start(self.run, ending, attempt.number is not None, died)
         if ending.kind in ("declined", "gpu_fault") or attempt.number is None:
-            await daemon.beat()  # the dispatcher must hear why first, or it would send the same work again
+            await daemon.heartbeat()  # the dispatcher must hear why first, or it would send the same work again
         await self._add_notes(ending)
         if attempt.rank and ending.message:
             ending = msgspec.structs.replace(ending, message=f"rank {attempt.index}: {ending.message}")
@@ -254,7 +256,7 @@ class Execution:
             card.memory_mib
             for worker in pool.workers
             for card in worker.cards
-            if serves(worker, run) and not card.fault and fit.has_labels(fit.Seat(worker, card), run.where)
+            if serves(worker, run) and not card.fault and fit.has_labels(fit.Device(worker, card), run.where)
         ]
         return Circumstances(
             history=await self._daemon.call(ops.history, self.attempt.id),
@@ -271,7 +273,7 @@ class Execution:
         if ending.kind in ("complete", "pruned") and measurable and long_enough and not self.usage.gpu_mib:
             advice = "Move the model to tunequeue.current().device, or give gpus=0."
             await self._note("unused", f"Trial {self.attempt.number} held a GPU and never used it. {advice}")
-        if self._process and (reason := self._process.template.fresh_because):
+        if self._process and (reason := self._process.server.fresh_because):
             where = self._daemon.record.name
             await self._note("fresh", f"Trials on {where} start from fresh interpreters, which is slower: {reason}.")
 

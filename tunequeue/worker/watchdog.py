@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import psutil
 
-from tunequeue.model import Run, Usage
+from tunequeue.model import RunRecord, Usage
 from tunequeue.util.text import duration
 
 IDLE_SECONDS = 180
@@ -16,7 +16,7 @@ _SAMPLE_SECONDS = 1
 class Watchdog:
     """Counts on the pool's clock, and not while the trial waits for us, so that outages cost it nothing."""
 
-    def __init__(self, run: Run, usage: Usage, limited: bool = True) -> None:
+    def __init__(self, run: RunRecord, usage: Usage, limited: bool = True) -> None:
         """A gang's time limits are kept by rank 0 alone, as only that reports."""
         self._run, self._usage, self._limited = run, usage, limited
         self._last: float | None = None
@@ -55,7 +55,7 @@ class Watchdog:
                 process = psutil.Process(pid)
                 cpu_seconds += sum(process.cpu_times()[:4])
                 if self._run.gpus == "auto":
-                    ram += process.memory_full_info().uss  # what it shares with its template is there anyway
+                    ram += process.memory_full_info().uss  # what it shares with its fork server is there anyway
         self._usage.ram_mib = max(self._usage.ram_mib, ram // 2**20)
         self.idle = self.idle + self._since_sample if abs(cpu_seconds - self._cpu_seconds) < 0.005 else 0
         self._cpu_seconds, self._since_sample = cpu_seconds, 0

@@ -7,15 +7,15 @@ import time
 
 import optuna
 
-from tunequeue.errors import OptionError, Vacate
-from tunequeue.forkserver.protocol import Waiting, Wire
+from tunequeue.errors import OptionError, Preempted
+from tunequeue.forkserver.protocol import Channel, Waiting
 from tunequeue.model import Attempt
 from tunequeue.optuna_ext.lineage import lineage
 from tunequeue.schedulers.pbt import decisions
 from tunequeue.schedulers.pbt.mutation import mutate
 from tunequeue.store import ops
 from tunequeue.store.client import outage_seconds
-from tunequeue.trial.runtime import Stage
+from tunequeue.trial.runtime import RunRuntime
 
 _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 5  # a new trial has no slot for a moment, until the one that it replaces has gone
@@ -35,15 +35,15 @@ class Unfit(BaseException):
         )
 
 
-def inherit_params(stage: Stage, scheduler: decisions.PBT, parent: int, seed: str) -> None:
-    elder = stage.journal.sync().trial(parent)
+def inherit_params(runtime: RunRuntime, scheduler: decisions.PBT, parent: int, seed: str) -> None:
+    elder = runtime.journal.sync().trial(parent)
     params = mutate(elder.params, elder.distributions, scheduler, random.Random(seed))
-    stage.storage.set_trial_system_attr(stage.storage.trial_id, "fixed_params", params)
+    runtime.storage.set_trial_system_attr(runtime.storage.trial_id, "fixed_params", params)
 
 
 class Evolution:
-    def __init__(self, stage: Stage, wire: Wire, attempt: Attempt, scheduler: decisions.PBT) -> None:
-        self._stage, self._wire, self._attempt, self._scheduler = stage, wire, attempt, scheduler
+    def __init__(self, runtime: RunRuntime, channel: Channel, attempt: Attempt, scheduler: decisions.PBT) -> None:
+        self._runtime, self._channel, self._attempt, self._scheduler = runtime, channel, attempt, scheduler
         self._first_step: int | None = None
         self._round = self._saved_after = self._reported_after = 0
         self._saved = self._must_load = False
@@ -51,7 +51,7 @@ class Evolution:
     def begin(self, checkpoint: tuple[int, float] | None) -> None:
         """An earlier attempt may have ended between a save and the meeting that follows it."""
         assert self._attempt.number is not None
-        eldest = lineage(self._stage.journal.replica.trials(), self._attempt.number)[0]
+        eldest = lineage(self._runtime.journal.replayed.trials(), self._attempt.number)[0]
         self._first_step = min(eldest.intermediate_values, default=None)
         if checkpoint:
             self._must_load = True
@@ -99,24 +99,24 @@ class Evolution:
 
     def _meet(self, round: int, value: str, done: int) -> decisions.Fate | None:
         """Wait in this process, unless another member needs the slot to get here."""
-        link, keep_until, shown = self._stage.link, 0.0, False
+        store, keep_until, shown = self._runtime.store, 0.0, False
         # A gang's other ranks wait in an exchange, which has a time limit.
         leave_by = time.monotonic() + outage_seconds() if self._attempt.rank else math.inf
-        with link.listening(f"run:{self._attempt.run}") as woken:
+        with store.listening(f"run:{self._attempt.run}") as woken:
             try:
                 while True:
-                    meeting = ops.arrive(link, self._attempt, round, value)
+                    meeting = ops.arrive(store, self._attempt, round, value)
                     training = decisions.may_train(meeting.run.members)
                     if meeting.fate or self._attempt.number in training:
                         return meeting.fate
                     if training.isdisjoint(meeting.run.waiting):
                         keep_until = time.monotonic() + _PATIENCE_SECONDS
                     if meeting.leave or time.monotonic() > min(keep_until, leave_by):
-                        raise Vacate("it makes way for another member of its population")
+                        raise Preempted("it makes way for another member of its population")
                     if not shown:
                         shown = True
-                        self._wire.send(Waiting(f"waiting for its population to have done {done} steps"))
+                        self._channel.send(Waiting(f"waiting for its population to have done {done} steps"))
                     woken(_POLL_SECONDS)
             finally:
                 if shown:
-                    self._wire.send(Waiting(""))
+                    self._channel.send(Waiting(""))

@@ -31,9 +31,9 @@ function ops.dispatch(args)
       made[#made + 1] = attempt.id
     end
   end
-  for id, vacate in pairs(args.vacate) do
+  for id, preempt in pairs(args.preempt) do
     local attempt = edit(KEY.attempts, id)
-    if attempt then attempt.vacate = vacate end
+    if attempt then attempt.preempt = preempt end
   end
   return json_texts(made)
 end

@@ -12,7 +12,7 @@ local function ranks_of(attempt)
 end
 
 -- Adds a rank to the roster, and returns the roster's lines so far.
-function ops.meet(args, raw)
+function ops.join_gang(args, raw)
   local attempt = peek(KEY.attempts, args.attempt)
   if not attempt or attempt.revoked or attempt.ends_at then return refused('fenced') end
   local key, fields = gang_key(attempt.rank.gang), {}

@@ -44,7 +44,7 @@ function ops.save(args, raw)
   local blobs, old = study_key(study, 'blobs'), peek(study_key(study, 'checkpoints'), args.number)
   if not owner(args.attempt, args.number) then
     -- A repeat of a save that went through is not refused: its writer would delete the file that we point at.
-    if old and old.location.path == new.location.path then return {vacate = true} end
+    if old and old.location.path == new.location.path then return {preempt = true} end
     return refused('fenced')
   end
   -- Were Redis to keep a checkpoint whose parameters it has lost, the trial could go on from it with others.
@@ -70,7 +70,7 @@ function ops.save(args, raw)
   local attempt = edit(KEY.attempts, args.attempt)
   if not attempt.saves then wake('dispatcher') end
   for _, rank in ipairs(ranks_of(attempt)) do rank.saves = true end
-  return {vacate = (attempt.vacate or attempt.kill_at) and true or false}
+  return {preempt = (attempt.preempt or attempt.kill_at) and true or false}
 end
 
 function ops.leftovers(args)

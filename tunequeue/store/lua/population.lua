@@ -55,7 +55,7 @@ function ops.arrive(args)
     if reaches_target(run, args.value) then run.closed = run.closed or 'target' end
     changed(run)
   end
-  local leave = attempt.vacate or attempt.kill_at or run.closed == 'failed'
+  local leave = attempt.preempt or attempt.kill_at or run.closed == 'failed'
   return '{"run":' .. run_json(run, members_of(run)) .. ',"fate":' .. cjson.encode(trial.fate or cjson.null)
     .. ',"leave":' .. tostring(leave and true or false) .. '}'
 end

@@ -37,7 +37,7 @@ function ops.run_error(args)
   return {}, {call('GET', run_key(args.study, args.run, 'error')) or ''}
 end
 
-function ops.caller_beat(args)
+function ops.caller_heartbeat(args)
   even_when_full()
   local time = tick()
   local run = edit(KEY.runs, args.run)

@@ -4,7 +4,7 @@
 local ATTEMPT_HOLD, OTHER_HOLD = 600, 60
 
 -- The same origin means the same script again: its sampler goes on from where it has got to.
-function ops.offer(args, raw)
+function ops.offer_shared(args, raw)
   if not about(args.study, 'name') then return refused('no_study') end
   local key = study_key(args.study, args.what)
   local origin = call('HGET', key, 'origin')
@@ -16,7 +16,7 @@ function ops.offer(args, raw)
   return {}
 end
 
-function ops.take(args)
+function ops.acquire_shared(args)
   if not about(args.study, 'name') then return refused('no_study') end
   local key = study_key(args.study, args.what)
   local held = call('HMGET', key, 'holder', 'expires', 'attempt', 'version', 'code_id')
@@ -44,7 +44,7 @@ local function unlock(key)
   if call('LLEN', key .. ':free') == 0 then call('LPUSH', key .. ':free', '') end
 end
 
-function ops.give(args, raw)
+function ops.release_shared(args, raw)
   local key = study_key(args.study, args.what)
   if call('HGET', key, 'holder') ~= args.holder then return {} end
   unlock(key)

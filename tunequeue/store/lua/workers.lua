@@ -20,7 +20,7 @@ function ops.snapshot()
 end
 
 -- Renews the worker's lease, and returns the pool with only its own attempts.
-function ops.beat(args, raw)
+function ops.heartbeat(args, raw)
   even_when_full()
   call('ZADD', KEY.leases, tick() + args.lost_after, args.worker)
   if call('HGET', KEY.workers, args.worker) ~= raw[1] then
@@ -33,7 +33,7 @@ function ops.beat(args, raw)
 end
 
 -- Takes or renews the dispatcher's lease, and returns the snapshot to plan from.
-function ops.lead(args)
+function ops.acquire_dispatcher_lease(args)
   even_when_full()
   local time = tick()
   local lease = call('HMGET', KEY.dispatcher, 'worker', 'expires')

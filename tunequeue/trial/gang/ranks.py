@@ -13,7 +13,7 @@ from typing import IO, Any
 import optuna
 
 from tunequeue.errors import Released
-from tunequeue.forkserver.protocol import Assignment, Claimed, Waiting, Wire
+from tunequeue.forkserver.protocol import Assignment, Channel, Claimed, Waiting
 from tunequeue.optuna_ext.in_trial import TrialStudy
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.policy.outcomes import Ending
@@ -22,29 +22,31 @@ from tunequeue.store.ops import Claim
 from tunequeue.trial import context, endings
 from tunequeue.trial.attempt import TrialAttempt, describe, seed_anew, seed_generators
 from tunequeue.trial.gang.rendezvous import Gang
-from tunequeue.trial.runtime import Stage
+from tunequeue.trial.runtime import RunRuntime
 
 _CHUNK_BYTES = 2**22
 _QUIET_SECONDS = 1  # a shorter wait is not shown
 # How long a rank that has ended waits for the others. Were it to exit at once, their last exchange could break.
-_LINGER_SECONDS, _MEMBER_LINGER_SECONDS = 60, 5
+_LINGER_SECONDS, _FOLLOWER_LINGER_SECONDS = 60, 5
 _SAVE_SECONDS = 3  # for rank 0 to catch up with a rank's saves, once it has made the same load
 
 
 @contextlib.contextmanager
-def _showing(wire: Wire, reason: str) -> Iterator[None]:
-    wire.send(Waiting(reason))
+def _showing(channel: Channel, reason: str) -> Iterator[None]:
+    channel.send(Waiting(reason))
     try:
         yield
     finally:
-        wire.send(Waiting(""))
+        channel.send(Waiting(""))
 
 
 class Leader(TrialAttempt):
     """Rank 0. Its n-th answer to `should_prune` is every rank's n-th."""
 
-    def __init__(self, stage: Stage, wire: Wire, study: TrialStudy, assignment: Assignment, gang: Gang) -> None:
-        super().__init__(stage, wire, study, assignment)
+    def __init__(
+        self, runtime: RunRuntime, channel: Channel, study: TrialStudy, assignment: Assignment, gang: Gang
+    ) -> None:
+        super().__init__(runtime, channel, study, assignment)
         self._lines = gang.lines
         self._hosts = ",".join(dict.fromkeys(rank.host for rank in gang.roster))
         self._cards = [card for rank in gang.roster for card in rank.cards]
@@ -52,7 +54,7 @@ class Leader(TrialAttempt):
         self._decisions: list[bool] = []
         self._saves = self._loads = self._gone = 0
         self._over = self._returned = False
-        self._first_load: tuple[checkpoint_files.Kind, IO[bytes]] | None = None
+        self._first_load: tuple[checkpoint_files.CheckpointKind, IO[bytes]] | None = None
         self._reading = threading.Lock()
 
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
@@ -67,7 +69,7 @@ class Leader(TrialAttempt):
         with self._changing():
             self._over = True
             if ending.kind in ("complete", "pruned") and not self._wait_for_others(_QUIET_SECONDS) and self._returned:
-                with _showing(self._wire, "waiting for its other ranks to end"):
+                with _showing(self._channel, "waiting for its other ranks to end"):
                     self._wait_for_others(_LINGER_SECONDS)
         return ending
 
@@ -145,43 +147,45 @@ class Leader(TrialAttempt):
         return kind
 
 
-class Member:
+class Follower:
     """A rank other than 0. What it reports, logs, saves and returns does not count."""
 
-    def __init__(self, stage: Stage, wire: Wire, study: TrialStudy, assignment: Assignment, gang: Gang) -> None:
-        self._stage, self._wire, self._study, self._attempt = stage, wire, study, assignment.attempt
+    def __init__(
+        self, runtime: RunRuntime, channel: Channel, study: TrialStudy, assignment: Assignment, gang: Gang
+    ) -> None:
+        self._runtime, self._channel, self._study, self._attempt = runtime, channel, study, assignment.attempt
         self._line, self._asking = gang.lines[0], threading.Lock()
         self._loads, self._saves = itertools.count(), 0
         self.begun = False
-        self._scratch = stage.attempt_scratch(self._attempt)
+        self._scratch = runtime.attempt_scratch(self._attempt)
         self.current: context.Current
 
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
-        stage, attempt = self._stage, self._attempt
+        runtime, attempt = self._runtime, self._attempt
         try:
             claim: Claim = self._receive("begin the trial")
             self._claim = claim
             attempt.number = claim.number
-            self._wire.send(Claimed(claim.number, 0))
-            self.current = describe(stage, attempt, claim)
+            self._channel.send(Claimed(claim.number, 0))
+            self.current = describe(runtime, attempt, claim)
             seed_generators(claim.seed)
-            trial = _MemberTrial(self, self._study, stage.run.study * TRIALS_PER_STUDY + claim.number)
+            trial = _FollowerTrial(self, self._study, runtime.run.study * TRIALS_PER_STUDY + claim.number)
             with context.running_as(self, self._scratch):
                 context.call_objective(objective, trial)
             ending = Ending("complete")
         except optuna.TrialPruned:
             ending = Ending("pruned")
         except BaseException as error:
-            return endings.printed(endings.of_objective(error, stage, bool(attempt.cards), catch))
+            return endings.printed(endings.of_objective(error, runtime, bool(attempt.cards), catch))
         with contextlib.suppress(OSError):
             self._line.send(None)
-            self._line.poll(_MEMBER_LINGER_SECONDS)
+            self._line.poll(_FOLLOWER_LINGER_SECONDS)
         return ending
 
     def _receive(self, awaited: str) -> Any:
         try:
             if not self._line.poll(_QUIET_SECONDS):
-                with _showing(self._wire, f"waiting for rank 0 to {awaited}"):
+                with _showing(self._channel, f"waiting for rank 0 to {awaited}"):
                     self._line.poll(None)
             return self._line.recv()
         except (OSError, EOFError):
@@ -207,7 +211,7 @@ class Member:
     def load(self) -> Any:
         """From rank 0, since this host may not see where the checkpoint lies."""
         loads, begun, self.begun = next(self._loads), self.begun, True
-        if self._stage.run.scheduler and not loads:
+        if self._runtime.run.scheduler and not loads:
             seed_anew(self._claim)
         os.makedirs(self._scratch, exist_ok=True)
         with tempfile.TemporaryFile(dir=self._scratch) as file:
@@ -216,32 +220,32 @@ class Member:
             return kind and checkpoint_files.read(file, kind, lambda: Path(tempfile.mkdtemp(dir=self._scratch)))
 
 
-class _MemberTrial(optuna.Trial):
-    def __init__(self, member: Member, study: TrialStudy, trial_id: int) -> None:
+class _FollowerTrial(optuna.Trial):
+    def __init__(self, follower: Follower, study: TrialStudy, trial_id: int) -> None:
         self.study, self.storage, self._trial_id = study, study._storage, trial_id
-        self._member, self._decisions = member, itertools.count()
+        self._follower, self._decisions = follower, itertools.count()
 
     @property
     def number(self) -> int:
         return self._trial_id % TRIALS_PER_STUDY
 
     def report(self, value: float, step: int) -> None:
-        self._member.begun = True
+        self._follower.begun = True
 
     def set_user_attr(self, key: str, value: Any) -> None:
-        self._member.ask("attr", key, value)
+        self._follower.ask("attr", key, value)
 
     def should_prune(self) -> bool:
-        self._member.begun = True
-        return bool(self._member.ask("decision", next(self._decisions), awaited="call should_prune"))
+        self._follower.begun = True
+        return bool(self._follower.ask("decision", next(self._decisions), awaited="call should_prune"))
 
 
 def _forwarded(name: str, original: object) -> object:
     if isinstance(original, property):
-        return property(lambda self: self._member.ask("get", name))
-    return lambda self, *args, **kwargs: self._member.ask("call", name, args, kwargs)
+        return property(lambda self: self._follower.ask("get", name))
+    return lambda self, *args, **kwargs: self._follower.ask("call", name, args, kwargs)
 
 
 for _name, _original in vars(optuna.Trial).items():
-    if not _name.startswith("_") and _name not in vars(_MemberTrial):
-        setattr(_MemberTrial, _name, _forwarded(_name, _original))
+    if not _name.startswith("_") and _name not in vars(_FollowerTrial):
+        setattr(_FollowerTrial, _name, _forwarded(_name, _original))

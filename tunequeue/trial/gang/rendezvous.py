@@ -16,14 +16,14 @@ from urllib.parse import urlsplit
 import psutil
 
 from tunequeue.errors import Released
-from tunequeue.forkserver.protocol import Ended, Waiting, Wire
+from tunequeue.forkserver.protocol import Channel, Ended, Waiting
 from tunequeue.model import Attempt, Rank
-from tunequeue.policy.gangs import LOOPBACK, Presence, meeting_address
+from tunequeue.policy.gangs import LOOPBACK, RankInfo, meeting_address
 from tunequeue.policy.outcomes import Ending, classify_error
 from tunequeue.store import ops
 from tunequeue.store.client import outage_seconds
 from tunequeue.trial import resources
-from tunequeue.trial.runtime import Stage
+from tunequeue.trial.runtime import RunRuntime
 from tunequeue.util.text import duration
 
 _SECONDS = 60  # NCCL takes a good part of this to start on eight cards
@@ -33,25 +33,25 @@ _POLL_SECONDS, _SLOW_POLL_SECONDS = 0.005, 0.2
 
 
 class Gang(NamedTuple):
-    roster: list[Presence]
+    roster: list[RankInfo]
     lines: list[connection.Connection]  # rank 0's to all the others, or another's to rank 0
 
 
-def meet(stage: Stage, wire: Wire, attempt: Attempt, rank: Rank) -> Gang:
+def meet(runtime: RunRuntime, channel: Channel, attempt: Attempt, rank: Rank) -> Gang:
     """Returns with torchrun's variables set, and the process group ready if the run uses torch."""
-    order = stage.order
-    own = Presence(worker=order.worker, host=order.host, cards=attempt.cards, address=order.address)
-    own.route, own.redis = _way_to(order.url)
+    spec = runtime.spec
+    own = RankInfo(worker=spec.worker, host=spec.host, cards=attempt.cards, address=spec.address)
+    own.route, own.redis = _way_to(spec.url)
     door = None
     if rank.index == 0:
         door = _listen(LOOPBACK if rank.nodes == 1 else "")
         own.port, own.torch_port, own.secret = door.getsockname()[1], _reserve_port(), secrets.token_hex(16)
-    roster = _gather(stage, wire, attempt, own)
+    roster = _gather(runtime, channel, attempt, own)
     address, first = meeting_address(roster, rank.nodes), roster[0]
     hosts = ", ".join(dict.fromkeys(presence.worker for presence in roster))
     where = f"its ranks on {hosts} could not meet at {address}"
 
-    with _or_decline(wire, rank, f"{where}, port {first.port}"):
+    with _or_decline(channel, rank, f"{where}, port {first.port}"):
         lines = _admit(door, len(roster) - 1, first.secret) if door else [_call(address, first)]
         _set_variables(rank, len(roster), address, first.torch_port, lines)
     if torch := sys.modules.get("torch"):
@@ -59,8 +59,8 @@ def meet(stage: Stage, wire: Wire, attempt: Attempt, rank: Rank) -> Gang:
         if device != "cpu":
             torch.cuda.set_device(device)
         # On one host a file will do, and then nothing listens beyond loopback.
-        store = f"file://{stage.scratch}/gang-{rank.gang}" if rank.nodes == 1 else "env://"
-        with _or_decline(wire, rank, f"{where}, port {first.torch_port}"):
+        store = f"file://{runtime.scratch}/gang-{rank.gang}" if rank.nodes == 1 else "env://"
+        with _or_decline(channel, rank, f"{where}, port {first.torch_port}"):
             backend, on_gpu = ("gloo", {}) if device == "cpu" else ("nccl", {"device_id": torch.device(device)})
             # The others wait in an exchange while rank 0 waits for Redis, a disk or its population.
             timeout = timedelta(seconds=outage_seconds() + _EXCHANGE_SECONDS)
@@ -91,26 +91,26 @@ def _reserve_port() -> int:
     return port
 
 
-def _gather(stage: Stage, wire: Wire, attempt: Attempt, own: Presence) -> list[Presence]:
+def _gather(runtime: RunRuntime, channel: Channel, attempt: Attempt, own: RankInfo) -> list[RankInfo]:
     """Another host's `setup` may take any time. Should a rank fail or be lost, Redis says so."""
     began, slow = time.monotonic(), False
-    while not (roster := ops.meet(stage.link, attempt, own)):
+    while not (roster := ops.join_gang(runtime.store, attempt, own)):
         if not slow and (slow := time.monotonic() - began > 1):
-            wire.send(Waiting("waiting for its other ranks to start"))
+            channel.send(Waiting("waiting for its other ranks to start"))
         time.sleep(_SLOW_POLL_SECONDS if slow else _POLL_SECONDS)
     if slow:
-        wire.send(Waiting(""))
+        channel.send(Waiting(""))
     return roster
 
 
 @contextlib.contextmanager
-def _or_decline(wire: Wire, rank: Rank, where: str) -> Iterator[None]:
+def _or_decline(channel: Channel, rank: Rank, where: str) -> Iterator[None]:
     """A timer keeps the deadline, as torch waits where no exception can reach it."""
     seconds = float(os.environ.get("TUNEQUEUE_RENDEZVOUS_SECONDS") or _SECONDS)
 
     def decline(cause: str) -> None:
         advice = "Open the ports between these hosts, or give each worker an --address that the others can reach"
-        wire.send(Ended(Ending("declined", f"{where} ({cause}). {advice}")))
+        channel.send(Ended(Ending("declined", f"{where} ({cause}). {advice}")))
         os._exit(0)
 
     waited = seconds + _LEADER_WAITS_LONGER * (rank.index == 0)
@@ -152,7 +152,7 @@ def _admit(door: socket.socket, count: int, secret: str) -> list[connection.Conn
     return lines
 
 
-def _call(address: str, first: Presence) -> connection.Connection:
+def _call(address: str, first: RankInfo) -> connection.Connection:
     line = _line(socket.create_connection((address, first.port)))
     connection.answer_challenge(line, first.secret.encode())
     connection.deliver_challenge(line, first.secret.encode())

@@ -11,11 +11,11 @@ import socket
 import time
 from collections.abc import Callable
 
-_SHORTEST_TURN = 1.5
-_UNUSED_TURN = 10  # time enough for a busy dispatcher to place a waiting trial on a card that has just come
+_SHORTEST_HOLD = 1.5
+_UNUSED_HOLD = 10  # time enough for a busy dispatcher to place a waiting trial on a card that has just come
 
 
-class Turn:
+class GpuLock:
     def __init__(self, uuid: str, on_change: Callable[[], None]) -> None:
         self.asked_for = False
         self.used = False
@@ -85,16 +85,16 @@ class Turn:
                         break
 
 
-def is_due(uuid: str, turns: dict[str, Turn], width: int) -> bool:
+def must_release(uuid: str, locks: dict[str, GpuLock], width: int) -> bool:
     """Whether our turn on a card is over. `width`: the most cards that a waiting trial of ours needs, or 0.
 
     Cards are gathered in the order of their names, so two pools never hold one each and wait for the other's.
     """
-    turn, now = turns[uuid], time.monotonic()
-    if not turn.asked_for:
+    host_lock, now = locks[uuid], time.monotonic()
+    if not host_lock.asked_for:
         return False
-    awaited = [name for name, other in turns.items() if other.waiting] if width > 1 else []
-    if turn.used or not width or any(name < uuid for name in awaited):
-        return now - turn.since > _SHORTEST_TURN
-    complete_since = max(other.since for other in turns.values()) if width > 1 else turn.since
-    return not awaited and now - complete_since > _UNUSED_TURN
+    awaited = [name for name, other in locks.items() if other.waiting] if width > 1 else []
+    if host_lock.used or not width or any(name < uuid for name in awaited):
+        return now - host_lock.since > _SHORTEST_HOLD
+    complete_since = max(other.since for other in locks.values()) if width > 1 else host_lock.since
+    return not awaited and now - complete_since > _UNUSED_HOLD

@@ -73,8 +73,8 @@ def _has_loaded_cuda(pid: int) -> bool:
 class _Gpu:
     def __init__(self, card: Card, handle: Any, on_change: Callable[[], None]) -> None:
         self.card, self.handle = card, handle
-        self.turn = lock.Turn(card.uuid, on_change)
-        self.company = devices.Company()
+        self.host_lock = lock.GpuLock(card.uuid, on_change)
+        self.foreign_use = devices.ForeignUse()
         self.lock = asyncio.Lock()
         self.query: asyncio.Future[devices.Reading] | None = None
         self.blamed, self.blamed_until = "", 0.0
@@ -88,7 +88,7 @@ class _Gpu:
         return sum(o.usage.warm or now - self._holding_since.get(o, now) >= _LOAD_SECONDS for o in occupants)
 
 
-class Gpus:
+class GpuMonitor:
     def __init__(self, occupants: Callable[[str], list[Occupant]], on_change: Callable[[], None]) -> None:
         self.problem = ""
         self.callers: Collection[int] = ()  # scripts that wait for their runs, and may hold a CUDA context
@@ -144,32 +144,32 @@ class Gpus:
 
     def _take_in(self, gpu: _Gpu, reading: devices.Reading, trees: dict[Occupant, set[int]]) -> None:
         card, ours = gpu.card, set[int]().union(*trees.values())
-        self._ids_match |= not ours.isdisjoint(reading.compute.keys() - gpu.company.strangers)
+        self._ids_match |= not ours.isdisjoint(reading.compute.keys() - gpu.foreign_use.foreign_pids)
         # The driver lists a process for a moment after it has ended.
         gone, gpu.recent_pids = gpu.recent_pids - ours, ours | (gpu.recent_pids & reading.compute.keys())
         known = ours | (gone & reading.compute.keys())
         harmless = self._harmless(reading, reading.compute.keys() - known)
-        gpu.company = devices.company(
-            reading, card.memory_mib, gpu.company, ours=known, harmless=harmless, ids_match=self._ids_match
+        gpu.foreign_use = devices.foreign_use(
+            reading, card.memory_mib, gpu.foreign_use, ours=known, harmless=harmless, ids_match=self._ids_match
         )
         for occupant, pids in trees.items():
-            mib = devices.held_mib(reading, gpu.company, pids, len(trees), self._ids_match)
+            mib = devices.held_mib(reading, gpu.foreign_use, pids, len(trees), self._ids_match)
             occupant.usage.gpu_mib = max(occupant.usage.gpu_mib, mib)
-            occupant.had_neighbour |= bool(gpu.company.neighbour)
+            occupant.had_neighbour |= bool(gpu.foreign_use.neighbour)
 
         fault = reading.fault or (gpu.blamed if time.monotonic() < gpu.blamed_until else "")
         if fault != card.fault:
             log.warning("GPU %s is %s.", card.label, f"set aside: {fault}" if fault else "back in use")
         room = packing.room_for(card.room_for, gpu.training(trees), reading.utilization)
         before = (card.fault, bool(card.neighbour), card.room_for)
-        card.fault, card.neighbour, card.room_for = fault, gpu.company.neighbour, room
+        card.fault, card.neighbour, card.room_for = fault, gpu.foreign_use.neighbour, room
         card.used_mib, card.utilization, card.exclusive = (reading.used_mib, reading.utilization, reading.exclusive)
-        card.foreign_mib = gpu.company.foreign_mib
+        card.foreign_mib = gpu.foreign_use.foreign_mib
         if before != (card.fault, bool(card.neighbour), card.room_for):
             self._on_change()
 
     def _harmless(self, reading: devices.Reading, others: set[int]) -> set[int]:
-        """A waiting script holds a CUDA context and computes nothing. So may a template, by importing a library."""
+        """A waiting script holds a CUDA context and computes nothing. So may a fork server, by importing a library."""
         idle = {*self.callers, *processes.children(os.getpid())} if others else set()
         harmless = {pid for pid in others if pid in idle or _is_mps_server(pid)}
         if not self._ids_match and (unseen := [pid for pid in others if not psutil.pid_exists(pid)]):
@@ -186,27 +186,27 @@ class Gpus:
         gpu.blamed_until = time.monotonic() + _SET_ASIDE_SECONDS
         log.warning("GPU %s is set aside: %s.", gpu.card.label, gpu.blamed)
 
-    def take_turns(self, active: bool, width: int, drained: Collection[str]) -> None:
+    def share_with_other_pools(self, active: bool, width: int, drained: Collection[str]) -> None:
         """`active`: some run uses GPUs. `width`: the most cards that a waiting trial needs, or 0."""
-        all_turns = {uuid: gpu.turn for uuid, gpu in self._gpus.items()}
+        locks = {uuid: gpu.host_lock for uuid, gpu in self._gpus.items()}
         for uuid, gpu in self._gpus.items():
             usable = not gpu.card.fault and gpu.card.label not in drained
-            due = lock.is_due(uuid, all_turns, width)
-            if not self._occupants(uuid) and (due or not (active and usable) or (gpu.turn.waiting and not width)):
-                gpu.turn.release()
+            due = lock.must_release(uuid, locks, width)
+            if not self._occupants(uuid) and (due or not (active and usable) or (gpu.host_lock.waiting and not width)):
+                gpu.host_lock.release()
                 due = False
             if active and usable and (width or not gpu.card.away):
-                gpu.turn.seek()
-            gpu.card.away = active and usable and (due or not gpu.turn.held)
+                gpu.host_lock.seek()
+            gpu.card.away = active and usable and (due or not gpu.host_lock.held)
             if not active:
                 gpu.card.room_for = 1
 
     def claim(self, uuid: str) -> bool:
         """Whether it is our turn on the card, as a trial is about to start on it."""
         gpu = self._gpus[uuid]
-        gpu.turn.seek()
-        gpu.turn.used |= gpu.turn.held
-        return gpu.turn.held and not gpu.card.away
+        gpu.host_lock.seek()
+        gpu.host_lock.used |= gpu.host_lock.held
+        return gpu.host_lock.held and not gpu.card.away
 
     def memory_fraction(self, uuid: str, share: float) -> float:
         card = self.card(uuid)
