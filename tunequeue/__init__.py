@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from tunequeue.client.run import Run, RunStatus
     from tunequeue.client.storage import Storage
     from tunequeue.client.study import Study, create_study, delete_study, load_study
-    from tunequeue.schedulers.pbt.decisions import PBT
+    from tunequeue.schedulers.pbt.scheduler import PBT
     from tunequeue.trial.context import current, load_checkpoint, log, save_checkpoint
 
 # Imported when first used, so that the command line and the worker do not pay for Optuna.
 _HOMES = {
-    "schedulers.pbt.decisions": ("PBT",),
+    "schedulers.pbt.scheduler": ("PBT",),
     "client.run": ("Run", "RunStatus"),
     "client.drain": ("drain", "undrain"),
     "client.storage": ("Storage",),

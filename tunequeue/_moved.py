@@ -7,7 +7,7 @@ import types
 
 _MOVED = {
     "tunequeue.frameworks": "tunequeue.trial.frameworks",
-    "tunequeue.policy.population": "tunequeue.schedulers.pbt.decisions",
+    "tunequeue.policy.population": "tunequeue.schedulers.pbt.scheduler",
     "tunequeue.run": "tunequeue.client.run",
     "tunequeue.search": "tunequeue.client",
     "tunequeue.search.confirmation": "tunequeue.client.confirm",

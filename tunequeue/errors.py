@@ -4,13 +4,28 @@
 class TunequeueError(Exception):
     """Base of every error that tunequeue raises of its own."""
 
+    def __init__(self, *args: object, step: str = "") -> None:
+        """With a `step`, the message is the cause and then that, and both can be had apart."""
+        self.cause, self.step = str(args[0]) if args else "", step
+        if step:
+            args = (f"{self.cause}{'; ' if step[0].islower() else '. '}{step}",)
+        super().__init__(*args)
+
 
 class OptionError(TunequeueError, ValueError):
     """An argument or flag has a value that cannot be used."""
 
+    def __init__(self, *args: object, step: str = "", option: str = "") -> None:
+        super().__init__(*args, step=step)
+        self.option = option
+
 
 class PoolError(TunequeueError):
     """The pool's Redis cannot be used, or no worker can take a run."""
+
+
+class Unavailable(PoolError):
+    """Redis, or the place of a checkpoint, cannot take this now, and may later."""
 
 
 class ShippingError(TunequeueError):
@@ -19,6 +34,8 @@ class ShippingError(TunequeueError):
 
 class TrialError(TunequeueError):
     """A trial failed without an exception that could be raised in its place."""
+
+    halt = ""  # why the failures have halted the run
 
 
 class RemoteTraceback(Exception):

@@ -1,12 +1,18 @@
-"""The records that a pool shares through Redis. Times are seconds on the pool's clock."""
+"""The records that a pool shares through Redis. Times are seconds on the pool's clock.
+
+The Lua in store/lua/ changes them, and docs/architecture.md draws their states.
+"""
 
 from typing import Literal
 
 import msgspec
 
-from tunequeue.schedulers.pbt.decisions import PBT, Member
+PROTOCOL = 2  # raised whenever a worker of the last release would misread a run of this one
 
 GpuRequest = float | Literal["auto"]
+Result = Literal["COMPLETE", "PRUNED", "FAIL"]
+CheckpointKind = Literal["object", "file", "folder"]
+Closed = Literal["timeout", "asked", "target", "patience", "exhausted", "failed", "stopped", "interrupted"]
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -37,11 +43,15 @@ class Location(Record):
 
 class Checkpoint(Record):
     location: Location
-    kind: Literal["object", "file", "folder"]
+    kind: CheckpointKind
     step: int = -1  # the last step reported before the save
+    value: str = "NaN"  # that report. Values are text, because JSON has no NaN and Lua would round them
     spent: float = 0  # seconds of work that it holds
+    attempt: str = ""  # that saved it
+    serial: int = 0  # rises from save to save
+    size: int | None = None  # of its content, without the record that ends its file
     state: str = ""  # these three are set when the trial finishes
-    values: list[str] = []  # as text, because JSON has no infinity
+    values: list[str] = []
     infeasible: bool = False
 
 
@@ -53,16 +63,56 @@ class Need(Record):
     folder: bool = False
 
 
-class History(Record):
-    """How often a trial has been interrupted in each of the ways that have a limit."""
+class Source(Record):
+    """The trial, of any study, whose checkpoint another trial starts from."""
 
-    crashes: int = 0
+    study: int
+    number: int
+
+
+class Outputs(Record):
+    """Where a trial's own folder lies."""
+
+    host: str
+    path: str
+
+
+class TrialRecord(Record, kw_only=True):
+    """What the pool knows of an open trial. Its parameters and reports are in the study's journal."""
+
+    number: int
+    state: Literal["waiting", "ready", "running", "paused", "finished"]
+    revision: int = 0  # counts the changes that a scheduler's decision could depend on
+    run: str = ""  # none while it is waiting
+    attempt: str = ""  # a paused trial has one for as long as its process stays
+    source: Source | None = None  # until it has saved a copy of that checkpoint as its own
+    need: Need = msgspec.field(default_factory=Need)
+    outputs: Outputs | None = None
+    seed: int = 0
+    old_code: str = ""  # the digest of what it last ran with, if its run's differs
+    tries: int = 0
+    crashes: int = 0  # these three count the interruptions that have a limit
     losses: int = 0
     overflows: int = 0
 
+    scheduler: str = ""  # the name of the scheduler that the remaining fields belong to
+    steps: int = 0  # how many it had done at its last pause
+    value: str = "NaN"  # its last report then, or its result once it has finished
+    until: int | None = None  # it pauses at its first save with this many steps done
+    result: Result | None = None  # as what it has finished, or has been told to
+    data: str = ""  # the scheduler's own
+
+
+class SchedulerSpec(Record):
+    name: str
+    settings: str  # as JSON
+
 
 class RunRecord(Record, kw_only=True):
+    """One call of `optimize` or `submit`: what was asked for, then how far it has got."""
+
     id: str
+    protocol: int = 1
     study: int
     study_name: str
     python: str
@@ -82,7 +132,7 @@ class RunRecord(Record, kw_only=True):
     maximize: bool = False
     target: str = ""  # this and `best` as text, since Lua would round them
     patience: int | None = None
-    scheduler: PBT | None = None
+    scheduler: SchedulerSpec | None = None
     gpus: GpuRequest | None = None
     gpu_memory_mib: int = 0
     processes: int = 1
@@ -99,17 +149,15 @@ class RunRecord(Record, kw_only=True):
     keep_checkpoints: int | None = None  # the study keeps the last number given
 
     paused: Literal["", "user", "failures"] = ""
-    closed: Literal["", "timeout", "asked", "target", "patience", "exhausted", "failed", "stopped", "interrupted"] = ""
+    closed: Closed | Literal[""] = ""  # why it starts no fresh trial
     abandoned: bool = False  # interrupted because its caller seemed to be gone
     ended: bool = False
     attempts: int = 0
     finished: int = 0
     acknowledged: int = 0
-    study_finished: int = 0
-    waiting: dict[int, Need] = {}  # its interrupted trials, by number
     best: str = ""  # the study's, kept up only for `target` and `patience`
-    members: dict[int, Member] = {}
-    meetings: int = 0
+    version: str = ""  # names the last decisions of its scheduler that were applied
+    idle_reason: str = ""  # why its scheduler wants no further slot
     served: float = 0  # when it last got a slot
     hold_until: float = 0  # its sampler has nothing new until a running trial has gone further
     caller_until: float = 0
@@ -119,6 +167,24 @@ class RunRecord(Record, kw_only=True):
     ram_peaks_mib: list[int] = []
     crowd_limit: int | None = None  # trials on one card, lowered by running out of memory
     notes: dict[str, str] = {}
+
+    # Not stored with it, but added as it is read.
+    study_finished: int = 0
+    ready: dict[int, Need] = {}  # the first of its ready trials, by number
+    more_ready: int = 0
+    paused_trials: int = 0  # those that have no attempt
+    events: int = 0  # that its scheduler has yet to see
+    set_aside: str = ""  # why this process cannot work on it
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether it is to end without finishing its open trials."""
+        return self.closed in ("stopped", "interrupted", "failed")
+
+    @property
+    def under_way(self) -> int:
+        """Its open trials, and those that its attempts are about to claim."""
+        return self.attempts + len(self.ready) + self.more_ready + self.paused_trials
 
 
 class Rank(Record):
@@ -134,6 +200,8 @@ class Rank(Record):
 
 
 class Attempt(Record, kw_only=True):
+    """One try at a trial, in one slot. It exists from its dispatch until its processes are gone."""
+
     id: str
     run: str
     worker: str
@@ -179,7 +247,7 @@ class Card(Record, kw_only=True):
     mig: bool = False
     fault: str = ""
     neighbour: str = ""
-    away: bool = False  # another pool on the host has its turn
+    away: bool = False  # another pool on the host holds its lock
     room_for: int = 1  # trials that it can take before it is saturated
 
 
@@ -199,7 +267,10 @@ class Decline(Record):
 
 
 class Worker(Record, kw_only=True):
+    """What a worker says of itself with each heartbeat."""
+
     id: str
+    protocol: int = 1
     name: str
     host: str
     process: Process
@@ -233,3 +304,4 @@ class PoolSnapshot(Record, kw_only=True):
     attempts: list[Attempt] = []
     expired: list[str] = []  # workers whose lease has run out
     drained: list[str] = []  # NAME or NAME:GPU
+    set_aside: list[str] = []  # a sentence for each record that cannot be read, other than a run

@@ -13,8 +13,8 @@ _PATCHES = (
     ),
     (
         "outputs.lua",
-        "local trial = edit(study_key(study, 'open'), args.number)",
-        "local trial = edit(study_key(study, 'open'), args.number) or {}",
+        "local trial = open_trial(study, args.number)",
+        "local trial = open_trial(study, args.number) or {}",
     ),
     (
         "outputs.lua",

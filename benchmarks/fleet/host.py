@@ -10,6 +10,8 @@ import time
 import uuid
 from unittest import mock
 
+import msgspec
+
 from fleet.timeline import sleep_until
 from fleet.trial import ForkServer
 from tunequeue.model import Card
@@ -66,7 +68,7 @@ def _count_calls(timeline):
         counts = opens <= time.monotonic() < closes
         calls[op] += counts
         reply = call(store, op, *raw, **arguments)
-        received[op] += counts * (len(reply.json) + sum(map(len, reply.raw)))
+        received[op] += counts * (len(reply.json) + len(msgspec.msgpack.encode(reply.raw)))
         return reply
 
     def fetched(journal, *arguments):

@@ -11,12 +11,14 @@ from optuna.pruners import MedianPruner
 from optuna.samplers import RandomSampler
 
 from fleet.timeline import sleep_until
+from tunequeue.model import Outputs
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.entries import Op
-from tunequeue.optuna_ext.journal import Fence, Journal
+from tunequeue.optuna_ext.journal import Journal
 from tunequeue.optuna_ext.shared import SharedObject
 from tunequeue.policy.outcomes import Ending
 from tunequeue.store import ops
+from tunequeue.store.studies import Fence
 
 _PARAMETERS = 5
 _RANGE = entries.encode_distribution(FloatDistribution(0, 1))
@@ -46,7 +48,9 @@ class ForkServer:
         sampler.meanwhile = journal.sync
         sampler.refresh()
         pruner.refresh()
-        number = attempt.number = ops.claim(self._store, attempt, os.urandom(6).hex(), attempt.worker).number
+        number = attempt.number = ops.claim(
+            self._store, attempt, os.urandom(6).hex(), Outputs(attempt.worker, "")
+        ).trial.number
         journal.set_fence(Fence(attempt.id, number))
         journal.sync()
 

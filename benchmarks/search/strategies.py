@@ -13,8 +13,8 @@ from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import TrialState
 
 from search.model import Network, Schedule
-from tunequeue.schedulers.pbt.decisions import PBT, choose_parents
 from tunequeue.schedulers.pbt.mutation import mutate
+from tunequeue.schedulers.pbt.scheduler import PBT, choose_parents
 
 SCHEDULE = Schedule(steps=27, batches=5, batch_size=64)
 SPACE = {

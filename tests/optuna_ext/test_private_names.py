@@ -6,7 +6,7 @@ import importlib.util
 import optuna
 from optuna import pruners, samplers
 
-from tunequeue.optuna_ext import private
+from tunequeue.optuna_ext import private, traits
 
 
 def test_a_study_can_be_set_up_without_its_constructor():
@@ -49,22 +49,49 @@ def test_which_suggestions_and_samplers_need_the_lock():
     assert drawn == [False, True, False, False, True]
     grid = samplers.GridSampler({})
     kinds = samplers.GPSampler(), samplers.GPSampler(independent_sampler=grid), grid
-    assert list(map(private.only_draws, kinds)) == [True, False, False]
-    found = [importlib.util.find_spec(name) for name in private.late_imports(kinds[0])]
+    assert [traits.of_sampler(kind).locks_hooks for kind in kinds] == [False, True, True]
+    found = [importlib.util.find_spec(name) for name in traits.of_sampler(kinds[0]).imports]
     assert found and all(found)
 
 
 def test_which_pruners_keep_state():
     hyperband = pruners.HyperbandPruner(max_resource=9)
     patient = pruners.PatientPruner(hyperband, 1)
-    assert private.pruner_may_change(patient)
+    assert traits.of_pruner(patient).may_change
     optuna.create_study(pruner=hyperband).ask().should_prune()
-    assert not private.pruner_may_change(patient)
+    assert not traits.of_pruner(patient).may_change
+
+
+def test_wrappers_and_subclasses_have_the_traits_that_hold_for_them():
+    class Renamed(samplers.TPESampler):
+        pass
+
+    class Counting(samplers.TPESampler):
+        def after_trial(self, *args):
+            self.seen = True
+
+    class Moody(pruners.MedianPruner):
+        def prune(self, study, trial):
+            self.asked = True
+
+    class Ordered(samplers.GridSampler):
+        pass
+
+    def wrapped(sampler):
+        return samplers.PartialFixedSampler({"a": 1}, samplers.PartialFixedSampler({"b": 1}, sampler))
+
+    assert [traits.of_sampler(wrapped(kind())).locks_hooks for kind in (Renamed, Counting)] == [False, True]
+    grid = Ordered({})
+    assert traits.of_sampler(wrapped(grid))[1:3] == (grid, {"a", "b"})
+    assert traits.of_sampler(wrapped(samplers.QMCSampler())).needs_finished_trial
+    assert traits.of_pruner(pruners.PatientPruner(Moody(), 1)) == (True, 5)
+    known = [getattr(pruners, name) for name in pruners.__all__ if name != "BasePruner"]
+    assert [kind for kind in known if kind not in traits._PRUNERS] == [pruners.MedianPruner]  # a percentile pruner
 
 
 def test_what_is_left_of_a_grid_and_of_a_brute_force_search():
     grid = samplers.GridSampler({"n": [0, 1, 2]})
-    assert private.unwrap_sampler(samplers.PartialFixedSampler({}, grid)) is grid
+    assert traits.of_sampler(samplers.PartialFixedSampler({}, grid)).enumerator is grid
     study = optuna.create_study(sampler=grid)
     study.optimize(lambda trial: trial.suggest_int("n", 0, 2), n_trials=1)
     assert (private.grid_size(grid), private.grid_cell(grid, study.trials[0])) == (3, 0)
@@ -80,4 +107,4 @@ def test_how_long_pruners_wait_before_they_prune():
         pruners.SuccessiveHalvingPruner(),
     ]
     ready = [pruners.HyperbandPruner(max_resource=9), pruners.SuccessiveHalvingPruner(1), pruners.NopPruner()]
-    assert list(map(private.completions_awaited, waiting + ready)) == [5, 1, 1, 0, 0, 0]
+    assert [traits.of_pruner(pruner).completions_awaited for pruner in waiting + ready] == [5, 1, 1, 0, 0, 0]

@@ -201,8 +201,8 @@ def test_in_parallel_each_cell_runs_once_and_the_run_ends(pool, name):
     assert sorted((t.params["a"], t.params["b"]) for t in study.trials) == list(itertools.product(*GRID.values()))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_brute_force_repeats_no_cell_however_its_trials_choices_interleave(lab, strict):
+@pytest.mark.parametrize(("strict", "fixed"), [(False, {}), (True, {}), (False, {"a": 1})])
+def test_brute_force_repeats_no_cell_however_its_trials_choices_interleave(lab, strict, fixed):
     def choices(trial):
         yield trial.suggest_int("a", 0, 1)
         yield (kind := trial.suggest_categorical("kind", ["plain", "nested"]))
@@ -211,7 +211,8 @@ def test_brute_force_repeats_no_cell_however_its_trials_choices_interleave(lab, 
 
     rests = [("plain",), *(("nested", c) for c in (0, 0.1, 0.2))]
     for seed in range(8):
-        study = lab.study(sampler=samplers.BruteForceSampler(seed, avoid_premature_stop=strict))
+        sampler = samplers.BruteForceSampler(seed, avoid_premature_stop=strict)
+        study = lab.study(sampler=samplers.PartialFixedSampler(fixed, sampler) if fixed else sampler)
         study.stop = lambda: None  # the sampler's own way to end, which fails outside `optimize`
         order, running = random.Random(seed), {}
         while (room := not exhaustion.shortage(study)) or running:
@@ -222,7 +223,7 @@ def test_brute_force_repeats_no_cell_however_its_trials_choices_interleave(lab, 
                 study.tell(trial, 0)
                 del running[trial]
         cells = sorted(tuple(trial.params.values()) for trial in study.trials)
-        assert cells == sorted((a, *rest) for a in (0, 1) for rest in rests), seed
+        assert cells == sorted((a, *rest) for a in fixed.values() or (0, 1) for rest in rests), seed
 
 
 def test_brute_force_refuses_a_changed_range_also_beside_a_running_trial(lab):

@@ -183,10 +183,10 @@ def test_a_study_can_be_pickled(lab):
 
 def test_a_newer_format_is_refused_with_both_versions(lab):
     lab.study("s")
-    assert lab.redis.client.get("tunequeue:format") == b"1"
+    assert lab.redis.client.get("tunequeue:format") == b"2"
     lab.redis.client.set("tunequeue:format", 7)
 
-    with pytest.raises(tunequeue.PoolError, match=r"format 7, .* up to format 1\. Upgrade"):
+    with pytest.raises(tunequeue.PoolError, match=r"format 7, .* up to format 2\. Upgrade"):
         lab.load("s")
     assert "format 7" in lab.cli("worker", status=1)
     with pytest.raises(tunequeue.PoolError):

@@ -66,14 +66,14 @@ class Simulation:
         if need is None:
             owner.finished += 1
         else:
-            owner.waiting[attempt.number] = need
+            owner.ready[attempt.number] = need
 
     def dispatch(self):
         decided, unexplained = plan(self.pool), plan(self.pool, explain=False)
         assert (decided.starts, decided.preempt) == (unexplained.starts, unexplained.preempt)
         for place, start in enumerate(decided.starts):
             owner = self.run(start.run)
-            owner.waiting.pop(start.number, None)
+            owner.ready.pop(start.number, None)
             owner.served = self.pool.now + (place + 1) * 1e-4
             owner.gpus = start.gpus if owner.gpus is None else owner.gpus
             host = next(w for w in self.pool.workers if w.id == start.worker)
@@ -188,7 +188,7 @@ def width(run):
 
 
 def wants_more(run):
-    begun = run.finished + run.attempts + len(run.waiting)
+    begun = run.finished + run.attempts + len(run.ready)
     return run.attempts < (run.n_jobs or math.inf) and begun < (run.n_trials or math.inf)
 
 
@@ -214,7 +214,7 @@ def test_never_over_capacity(simulation):
             assert owner.gpus in (None, "auto") or attempt.share >= min(owner.gpus, 1)
         for owner in pool.runs:
             assert owner.attempts <= (owner.n_jobs or math.inf)
-            assert owner.finished + owner.attempts + len(owner.waiting) <= (owner.n_trials or math.inf)
+            assert owner.finished + owner.attempts + len(owner.ready) <= (owner.n_trials or math.inf)
 
 
 @seeded
@@ -234,7 +234,7 @@ def test_never_idle_while_something_fits(simulation):
             assert not kept or any(width(other) > 1 for other in pool.runs)  # a narrower trial would be on it
             if owner.gpus is not None or owner.gpu_memory_mib:
                 assert len(empty) - len(kept) < width(owner)
-            rivals = [other for other in pool.runs if other.waiting or (other is not owner and wants_more(other))]
+            rivals = [other for other in pool.runs if other.ready or (other is not owner and wants_more(other))]
             if owner.gpus in (0.25, 0.5, 0.6) and not owner.gpu_memory_mib and not rivals:
                 for card in usable:
                     allocations = simulation.on(card.uuid)
@@ -288,8 +288,8 @@ def test_a_trial_that_needs_a_gpu_to_itself_gets_one(cards, small, seed):
     runs = [run(name, gpus) for name, gpus in zip("abc", small, strict=False)]
     simulation = Simulation([worker(sizes=[24] * cards)], runs, seed)
     simulation.advance(5)
-    runs[0].waiting[-1] = Need(alone=True)
-    assert simulation.advance(20, until=lambda: not runs[0].waiting)
+    runs[0].ready[-1] = Need(alone=True)
+    assert simulation.advance(20, until=lambda: not runs[0].ready)
 
 
 @settings(seeded, max_examples=20, phases=[Phase.generate])  # shrinking takes a minute
@@ -344,7 +344,7 @@ def test_a_tiny_request_still_counts_for_its_cuda_context():
 
 
 def test_a_trial_that_ran_out_of_memory_waits_for_the_larger_card():
-    simulation = Simulation([worker(sizes=[8, 24])], [run("a", n_trials=2, waiting={7: Need(True, 8 * GIB)})])
+    simulation = Simulation([worker(sizes=[8, 24])], [run("a", n_trials=2, ready={7: Need(True, 8 * GIB)})])
     blocker = simulation.place("a", "w1")
     assert placed(simulation) == []
     simulation.end(blocker)

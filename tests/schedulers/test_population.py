@@ -16,9 +16,11 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 import tunequeue
 from tunequeue import PBT
+from tunequeue.model import Location, Process, RunRecord, Source, TrialRecord
 from tunequeue.optuna_ext.lineage import schedule
-from tunequeue.schedulers.pbt.decisions import Member, choose_parents, regroup
+from tunequeue.schedulers.interface import Create, Event, Pause, Resume, Stop, View
 from tunequeue.schedulers.pbt.mutation import mutate
+from tunequeue.schedulers.pbt.scheduler import choose_parents
 
 
 def climber(board, steps=None, hook=lambda trial, step: None):
@@ -209,9 +211,20 @@ def test_what_cannot_work_is_refused_at_once(pool):
 
 
 def test_members_are_compared_only_with_those_at_the_same_step():
-    members = {0: Member(1, True, "5"), 1: Member(1, True, "NaN"), 2: Member(2, True, "-9"), 3: Member(1, True, "4")}
-    assert regroup(PBT(5, 1, 9), members, False, "seed", False) == ([0, 1, 3], {1: "PRUNED"}, [3, 3])
-    assert regroup(PBT(5, 1, 9), members | {4: Member(1)}, False, "seed", False) is None
+    caller, names = Process("", 0, "", 0), dict.fromkeys(["id", "study_name", "python", "code", "seed", "version"], "r")
+    run = RunRecord(study=1, package=Location("redis", ""), caller=caller, **names)
+
+    def actions(*members):
+        trials = {
+            n: TrialRecord(number=n, run="r", state=state, steps=steps, value=value, data="0")
+            for n, (state, steps, value) in enumerate(members)
+        }
+        return PBT(5, 1, 9)._decide(Event([], []), View(run, trials)).actions
+
+    members = [("paused", 1, "5"), ("paused", 1, "NaN"), ("paused", 2, "-9"), ("paused", 1, "4")]
+    child = Create(2, "1", Source(1, 3), steps=1, seed=0)
+    assert actions(*members) == [Stop(1), child, child, Resume(0, 2, "1"), Pause(3, "1")]
+    assert actions(*members, ("running", 0, "NaN")) == []
     assert choose_parents(dict.fromkeys(range(8), 1.0), 0.5, True, random.Random(0)) == ({}, [])
     heirs, _ = choose_parents({n: n for n in range(8)}, 0.25, True, random.Random(0))
     assert heirs.keys() == {0, 1} and set(heirs.values()) <= {6, 7}

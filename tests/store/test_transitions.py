@@ -22,17 +22,19 @@ from optuna.trial import TrialState
 
 from tunequeue.client.study import Study
 from tunequeue.errors import Preempted
-from tunequeue.model import Attempt, Checkpoint, Location, RunRecord, Worker
+from tunequeue.model import Attempt, Checkpoint, Location, Outputs, RunRecord, SchedulerSpec, Source, Worker
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.entries import Op
-from tunequeue.optuna_ext.journal import Fence, Journal
+from tunequeue.optuna_ext.journal import Journal
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.optuna_ext.storage import JournalsStorage
 from tunequeue.policy.outcomes import Circumstances, Ending, EndingKind, judge
 from tunequeue.policy.placement import plan
+from tunequeue.schedulers.interface import Create, Decisions, Pause, Resume, Stop
 from tunequeue.store import artifacts, checkpoints, ops
 from tunequeue.store.client import Refused, Store
 from tunequeue.store.reconcile import reconcile
+from tunequeue.store.studies import Fence
 from tunequeue.util import processes
 
 WORKERS, SLOTS = ("a", "b"), 2
@@ -42,7 +44,12 @@ RESULTS = {"complete": "COMPLETE", "pruned": "PRUNED", "out_of_memory": "PRUNED"
 RESULTS |= dict.fromkeys(("error", "caught", "timeout"), "FAIL")
 STRIKES = {"crashed": ("crashes", 2), "lost": ("losses", 3), "gpu_fault": ("losses", 3)}
 
+OUTPUTS = Outputs("host", "/outputs")
+
 picks = st.integers(0, 11)
+wishes = st.lists(
+    st.tuples(st.sampled_from([Create, Source, Resume, Pause, Stop]), picks, st.sampled_from([None, 1, 2])), max_size=3
+)
 goals = st.tuples(st.sampled_from(["n_trials", "total_trials"]), st.integers(1, 8))
 
 
@@ -68,6 +75,10 @@ class ModelRun:
     paused: bool = False
     closed: str = ""
     ended: bool = False
+    version: str = ""
+    idle_reason: str = ""
+    unseen: int = 0  # counts what its scheduler must hear of
+    seen: int = 0
 
 
 @dataclass(eq=False)
@@ -81,6 +92,14 @@ class ModelTrial:
     checkpoint: Checkpoint | None = None
     crashes: int = 0
     losses: int = 0
+    paused: bool = False
+    scheduled: bool = False
+    steps: int = 0
+    paused_value: float | None = None
+    until: int | None = None
+    told: str = ""  # to finish as this
+    source: "ModelTrial | None" = None
+    changes: int = 0
 
 
 @dataclass(eq=False)
@@ -114,7 +133,7 @@ class Transitions(RuleBasedStateMachine):
         self.serial = itertools.count(1)
         self.runs, self.trials, self.attempts = [], [], []
         self.replaced, self.present = set(), set()
-        self.rounds, self.valid_round = [], None
+        self.rounds, self.valid_round, self.decisions = [], None, []
 
     # What the model knows.
 
@@ -152,8 +171,30 @@ class Transitions(RuleBasedStateMachine):
         self.trials.append(ModelTrial(len(self.trials), state))
         return self.trials[-1]
 
+    def ready(self, run):
+        return [trial for trial in self.interrupted(run) if not trial.paused]
+
+    def scheduled_runs(self):
+        return [run for run in self.live_runs() if run.record.scheduler]
+
+    def touch(self, trial):
+        trial.changes += 1
+        if trial.run:
+            trial.run.unseen += 1
+
+    def enlist(self, run, trial):
+        scheduled = bool(run.record.scheduler)
+        if trial.scheduled != scheduled:
+            trial.until, trial.steps, trial.paused_value, trial.source = 0 if scheduled else None, 0, None, None
+        trial.state, trial.run, trial.scheduled = "RUNNING", run, scheduled
+
+    def close_run(self, run, why):
+        run.unseen += not run.closed
+        run.closed = run.closed or why
+
     def close(self, trial, state, value=None):
-        trial.state, trial.value = state, value
+        trial.state, trial.value, trial.source = state, value, None
+        self.touch(trial)
         if trial.run:
             trial.run.finished.append(trial.number)
 
@@ -166,36 +207,43 @@ class Transitions(RuleBasedStateMachine):
     def end(self, attempt, kind, value=None):
         attempt.over, trial = True, attempt.trial
         if kind == "exhausted":
-            attempt.run.closed = attempt.run.closed or kind
+            self.close_run(attempt.run, kind)
         if trial and trial.state not in FINAL:
             state = RESULTS.get(kind)
             if kind in STRIKES:
                 tally, limit = STRIKES[kind]
                 setattr(trial, tally, getattr(trial, tally) + 1)
                 state = "FAIL" if getattr(trial, tally) >= limit else None
-            if state or attempt.stopped:
+            if trial.told and not state:
+                self.close(trial, trial.told, trial.paused_value)
+            elif state or attempt.stopped:
                 self.close(trial, state or "PRUNED", value)
+            else:
+                self.touch(trial)
+        attempt.run.unseen += not trial
         self.settle()
 
     def settle(self):
         for run in self.live_runs():
-            wound_down = run.closed == "interrupted" or (run.closed and not self.interrupted(run))
+            wants_no_more = run.closed or (run.idle_reason and run.seen == run.unseen)
+            wound_down = run.closed == "interrupted" or (wants_no_more and not self.interrupted(run))
             if not self.live_attempts(run) and (wound_down or self.has_enough(run)):
                 for trial in self.interrupted(run):
-                    trial.state, trial.run = "WAITING", None
+                    trial.state, trial.run, trial.paused = "WAITING", None, False
+                    self.touch(trial)
                 run.ended = True
 
     # Runs, and the dispatcher.
 
-    @initialize(goal=goals, loses_replies=st.booleans())
-    def begin(self, goal, loses_replies):
+    @initialize(goal=goals, loses_replies=st.booleans(), scheduled=st.booleans())
+    def begin(self, goal, loses_replies, scheduled=False):
         self.store.loses_replies = loses_replies
-        self.submit(goal)
+        self.submit(goal, scheduled)
         self.fill_the_slots()
 
     @precondition(lambda self: len(self.live_runs()) < 3)
-    @rule(goal=goals)
-    def submit(self, goal):
+    @rule(goal=goals, scheduled=st.booleans())
+    def submit(self, goal, scheduled=False):
         option, amount = goal
         name = f"run-{next(self.serial):04}"
         record = RunRecord(
@@ -209,10 +257,11 @@ class Transitions(RuleBasedStateMachine):
             caller=processes.this_process(),
             gpus=0,
             max_failures=1000,
+            scheduler=SchedulerSpec("any", "{}") if scheduled else None,
             **{option: amount + (self.counted() - 1 if option == "total_trials" else 0)},
         )
         ops.submit(self.store, record, b"package")
-        self.runs.append(ModelRun(record))
+        self.runs.append(ModelRun(record, unseen=1))
         self.settle()
 
     @precondition(live_runs)
@@ -222,7 +271,7 @@ class Transitions(RuleBasedStateMachine):
         ops.steer(self.store, run.record.id, action, why="asked", grace=0)
         run.paused = run.paused if action == "close" else action == "pause"
         if action == "close":
-            run.closed = run.closed or "asked"
+            self.close_run(run, "asked")
         elif action == "interrupt" and run.closed != "stopped":
             run.closed = "interrupted"
         elif action == "stop":
@@ -241,6 +290,7 @@ class Transitions(RuleBasedStateMachine):
             records.sort(key=lambda record: record.id)
         for run in pool.runs:
             run.served = run.hold_until = 0
+            run.paused_trials, run.more_ready = 0, run.more_ready + run.paused_trials  # offered slots are not taken
         starts = plan(pool).starts
         self.rounds.append((self.valid_round, starts))
 
@@ -267,10 +317,12 @@ class Transitions(RuleBasedStateMachine):
             run = next(run for run in self.runs if run.record.id == record.run)
             trial = None if record.number is None else self.trials[record.number]
             wanted = not (run.ended or run.paused or run.closed in ("stopped", "interrupted"))
-            possible = record.worker in self.present and (not trial or trial in self.interrupted(run))
+            possible = record.worker in self.present and (not trial or trial in self.ready(run))
             assert (record in made) == (wanted and possible)
             if record in made:
                 self.attempts.append(ModelAttempt(record, run, trial))
+                if trial:
+                    self.touch(trial)
 
     @rule()
     def dispatch(self):
@@ -299,15 +351,20 @@ class Transitions(RuleBasedStateMachine):
         run, claim_id = attempt.run, str(next(self.serial))
         if not attempt.may_write or (not attempt.trial and (run.closed or run.paused or self.has_enough(run))):
             with pytest.raises(Preempted):
-                ops.claim(self.store, attempt.record, claim_id, "host")
+                ops.claim(self.store, attempt.record, claim_id, OUTPUTS)
             return
-        claim = ops.claim(self.store, attempt.record, claim_id, "host")
+        claim = ops.claim(self.store, attempt.record, claim_id, OUTPUTS)
         waiting = [trial for trial in self.trials if trial.state == "WAITING"]
-        trial = attempt.trial = attempt.trial or (waiting[0] if waiting else self.new_trial("RUNNING"))
-        trial.state, trial.run, trial.tries = "RUNNING", run, trial.tries + 1
-        assert (claim.number, claim.tries, claim.checkpoint) == (trial.number, trial.tries, trial.checkpoint)
-        attempt.record.number, attempt.journal = claim.number, Journal(self.store, self.id)
-        attempt.journal.set_fence(Fence(attempt.record.id, claim.number))
+        if not attempt.trial:
+            attempt.trial = waiting[0] if waiting else self.new_trial("RUNNING")
+            self.enlist(run, attempt.trial)
+            self.touch(attempt.trial)
+        trial = attempt.trial
+        trial.tries += 1
+        assert (claim.trial.number, claim.trial.tries, claim.trial.until) == (trial.number, trial.tries, trial.until)
+        assert (claim.checkpoint and claim.checkpoint.location) == self.saved_at(trial.source or trial)
+        attempt.record.number, attempt.journal = claim.trial.number, Journal(self.store, self.id)
+        attempt.journal.set_fence(Fence(attempt.record.id, claim.trial.number))
 
     @precondition(writers)
     @rule(pick=picks, step=st.integers(0, 2))
@@ -335,10 +392,17 @@ class Transitions(RuleBasedStateMachine):
             return
         if lost_before_the_reply:
             self.store.meanwhile = lambda: self.remove_worker(attempt.record.worker, "lost", tidy=False)
-        assert checkpoints.commit(*arguments) or not lost_before_the_reply, "it must be told to go"
+        assert checkpoints.commit(*arguments).preempt or not lost_before_the_reply, "it must be told to go"
         if not trial.checkpoint or step > trial.checkpoint.step:
             trial.losses = 0
         trial.checkpoint = checkpoint
+        if trial.source:
+            trial.source = None
+            self.touch(trial)
+
+    @staticmethod
+    def saved_at(trial):
+        return trial.checkpoint and trial.checkpoint.location
 
     @precondition(live_attempts)
     @rule(pick=picks, kind=st.sampled_from(get_args(EndingKind)))
@@ -356,7 +420,7 @@ class Transitions(RuleBasedStateMachine):
         value = next(self.serial) / 7 if kind == "complete" else None
         ending = Ending(kind, values=[json.dumps(value)] if value else [])
         ending.mark = attempt.journal.mark if attempt.journal else None
-        verdict = judge(ending, attempt.record, Circumstances(history=ops.history(self.store, attempt.record.id)))
+        verdict = judge(ending, attempt.record, Circumstances(trial=ops.trial_of(self.store, attempt.record.id)))
         ops.finish(self.store, attempt.record, ending, verdict)
         if not (attempt.over or attempt.orphaned):
             self.end(attempt, kind, value)
@@ -391,6 +455,101 @@ class Transitions(RuleBasedStateMachine):
         for attempt in self.live_attempts():
             if attempt.orphaned:
                 self.end(attempt, "lost" if attempt.orphaned == "lost" and attempt.journal else "interrupted")
+
+    # A scheduler, and its trials' pauses.
+
+    @precondition(scheduled_runs)
+    @rule(pick=picks, wishes=wishes, idle_reason=st.sampled_from(["", "it has enough"]), applied=st.booleans())
+    def decide(self, pick, wishes, idle_reason, applied):
+        """Its decisions are applied at once, or later, twice or never."""
+        run = one_of(self.scheduled_runs(), pick)
+        seen = ops.read_changes(self.store, run.record, None)
+        assert (seen is None) == (run.closed in ("stopped", "interrupted"))
+        if not seen:
+            return
+        free = [t for t in self.unfinished() if (t.run is run or t.state == "WAITING") and not t.told]
+        saved, actions = [trial for trial in self.unfinished() if trial.checkpoint], []
+        for kind, choice, until in wishes:
+            if kind in (Create, Source):
+                source = Source(self.id, one_of(saved, choice).number) if saved and kind is Source else None
+                actions.append(Create(until, source=source))
+            elif free:
+                number = free.pop(choice % len(free)).number
+                actions.append({Resume: Resume(number, until), Pause: Pause(number), Stop: Stop(number)}[kind])
+        named = [action.number for action in actions if not isinstance(action, Create)]
+        revisions = {trial.number: trial.revision for trial in seen.trials if trial.number in named}
+        then = run.version, run.unseen, {number: self.trials[number].changes for number in named}
+        self.decisions.append((run, seen, f"v{next(self.serial)}", revisions, Decisions(actions, 0, idle_reason), then))
+        if applied:
+            self.apply_decisions(age=1)
+
+    @precondition(lambda self: self.decisions)
+    @rule(age=st.integers(1, 3))
+    def apply_decisions(self, age):
+        run, seen, version, revisions, decisions, (seen_version, unseen, changes) = self.decisions[-age:][0]
+        applied = ops.apply_decisions(self.plain, seen, version, revisions, decisions)
+        if self.store.loses_replies and applied:
+            ops.apply_decisions(self.plain, seen, version, revisions, decisions)
+        if run.version == version:  # a repeat
+            assert applied == (not run.ended)
+            return
+        unchanged = all(self.trials[number].changes == then for number, then in changes.items())
+        goes_on = not run.ended and run.closed not in ("stopped", "interrupted")
+        assert applied == (goes_on and run.version == seen_version and unchanged)
+        if applied:
+            run.version, run.idle_reason, run.seen = version, decisions.idle_reason, unseen
+            for action in decisions.actions:
+                self.act(run, action)
+            self.settle()
+
+    def act(self, run, action):
+        trial = self.new_trial("WAITING") if isinstance(action, Create) else self.trials[action.number]
+        if trial.state == "WAITING":
+            self.enlist(run, trial)
+        match action:
+            case Create(until, _, source):
+                trial.until, trial.source = until, source and self.trials[source.number]
+            case Resume(_, until):
+                trial.until, trial.paused = until, False
+            case Pause() if self.holder(trial) and not trial.paused:
+                trial.until = 0
+            case Pause():
+                trial.paused = True
+            case Stop() if self.holder(trial):
+                trial.told = "PRUNED"
+            case Stop():
+                self.close(trial, "PRUNED", trial.paused_value)
+        self.touch(trial)
+
+    @precondition(lambda self: any(attempt.run.record.scheduler for attempt in self.writers()))
+    @rule(pick=picks, steps=st.integers(1, 3), leaves=st.booleans())
+    def pause(self, pick, steps, leaves):
+        attempt = one_of([attempt for attempt in self.writers() if attempt.run.record.scheduler], pick)
+        trial, value = attempt.trial, next(self.serial) / 7
+        if not attempt.may_write:
+            with pytest.raises(Preempted):
+                ops.pause_trial(self.store, attempt.record, steps, repr(value))
+            return
+        status = ops.pause_trial(self.store, attempt.record, steps, repr(value))
+        if steps > trial.steps:
+            trial.paused, trial.steps, trial.paused_value = True, steps, value
+            self.touch(trial)
+        assert (status.trial.state == "paused", status.trial.result or "") == (trial.paused, trial.told)
+        if leaves:
+            self.send_ending(attempt, "interrupted")
+
+    @rule()
+    def collect(self):
+        """With nothing to keep for its own sake, a finished trial's checkpoint stays only while it is a source."""
+        self.redis.hset(f"tunequeue:study:{self.id}:about", "keep", 0)
+        checkpoints.collect(self.plain, self.id)
+        sources = [trial.source for trial in self.unfinished()]
+        for trial in self.trials:
+            if trial.state in FINAL and trial not in sources:
+                trial.checkpoint = None
+        assert checkpoints.all_checkpoints(self.plain, self.id).keys() == {
+            t.number for t in self.trials if t.checkpoint
+        }
 
     # What users do to trials.
 
@@ -447,15 +606,22 @@ class Transitions(RuleBasedStateMachine):
         for trial in self.unfinished():
             assert stored.get(trial.number) == trial.checkpoint
             if trial.checkpoint:
-                assert artifacts.local_path(trial.checkpoint.location).read_text() == trial.checkpoint.location.path
+                assert (
+                    artifacts.local_path(trial.checkpoint.location)
+                    .read_bytes()
+                    .startswith(trial.checkpoint.location.path.encode())
+                )
 
     def the_books_agree(self, pool):
         prefix = f"tunequeue:study:{self.id}"
         assert {a.id: a.number for a in pool.attempts} == {a.record.id: a.record.number for a in self.live_attempts()}
-        assert {r.id: (r.attempts, sorted(r.waiting), r.finished, r.study_finished) for r in pool.runs} == {
+        assert {
+            r.id: (r.attempts, sorted(r.ready), r.paused_trials, r.finished, r.study_finished) for r in pool.runs
+        } == {
             run.record.id: (
                 len(self.live_attempts(run)),
-                [trial.number for trial in self.interrupted(run)],
+                [trial.number for trial in self.ready(run)],
+                len(self.interrupted(run)) - len(self.ready(run)),
                 len(run.finished),
                 self.counted(),
             )
@@ -469,6 +635,8 @@ class Transitions(RuleBasedStateMachine):
         for trial in self.unfinished():
             history = stored[trial.number]
             assert (history.get("crashes", 0), history.get("losses", 0)) == (trial.crashes, trial.losses)
+            placed = "running" if self.holder(trial) else "ready" if trial.run else "waiting"
+            assert (history["state"], history.get("until")) == ("paused" if trial.paused else placed, trial.until)
         waiting = [trial.number for trial in self.trials if trial.state == "WAITING"]
         assert list(map(int, self.redis.zrange(f"{prefix}:waiting", 0, -1))) == waiting
 
@@ -479,18 +647,30 @@ class Transitions(RuleBasedStateMachine):
             assert sum(attempt.worker == name and not attempt.revoked for attempt in pool.attempts) <= SLOTS
         for run in pool.runs:
             taken = sum(trial.run is not None and trial.run.record.id == run.id for trial in self.trials)
-            assert run.n_trials is None or taken <= run.n_trials
+            assert (
+                run.n_trials is None or run.scheduler or taken <= run.n_trials
+            )  # `Create` is a scheduler's own affair
 
     def drive_to_the_end(self):
         self.tidy()
         for pick in reversed(range(len(self.live_runs()))):
             self.steer(pick, "resume")
         while self.live_runs():
-            before = len(self.attempts), len(self.live_attempts())
+            before = len(self.attempts), len(self.live_attempts()), len(self.live_runs())
+            for run in self.scheduled_runs():
+                if run.version != "last":
+                    paused = [
+                        trial for trial in self.unfinished() if trial.run is run and trial.paused and not trial.told
+                    ]
+                    if seen := ops.read_changes(self.plain, run.record, None):
+                        revisions = {t.number: t.revision for t in seen.trials if self.trials[t.number] in paused}
+                        decisions, then = Decisions([Resume(t.number) for t in paused]), (run.version, run.unseen, {})
+                        self.decisions.append((run, seen, "last", revisions, decisions, then))
+                        self.apply_decisions(age=1)
             self.fill_the_slots()
             for attempt in self.live_attempts():
                 self.send_ending(attempt, "complete")
-            assert (len(self.attempts), 0) != before, "a run is stuck"
+            assert (len(self.attempts), 0, len(self.live_runs())) != before, "a run is stuck"
 
     def teardown(self):
         if sys.exception() is None:  # else it would bury the failure that ended the example
@@ -510,7 +690,7 @@ class Transitions(RuleBasedStateMachine):
             watched = ops.watch(self.plain, run.record)
             assert watched.run.ended
             assert sorted(watched.finished) == sorted(run.finished)
-            if run.record.n_trials and not run.closed:
+            if run.record.n_trials and not (run.closed or run.record.scheduler):
                 assert len(watched.finished) == run.record.n_trials
         journal = map(entries.decode, self.redis.lrange(f"tunequeue:study:{self.id}:journal", 0, -1))
         results = [entry["trial_id"] for entry in journal if "datetime_complete" in entry]
@@ -519,8 +699,8 @@ class Transitions(RuleBasedStateMachine):
 
 def test_any_order_of_transitions_keeps_the_promises(lab):
     chosen = settings(
-        max_examples=40,
-        stateful_step_count=30,
+        max_examples=60,
+        stateful_step_count=40,
         derandomize=True,
         phases=[Phase.generate],  # shrinking takes minutes, and the steps that failed are printed without it
         database=None,

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ipaddress
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -68,8 +67,7 @@ def examine(url: str | None, password_file: Path | None) -> Iterator[Finding]:
             workers = ops.snapshot(store).workers or (None if local else [])
             _try_rights(store)
         except PoolError as error:
-            *cause, step = re.split("[.;] ", str(error))  # our errors end with the next step
-            yield Finding("redis", "problem", f"{'. '.join(cause) or step}.", step[0].upper() + step[1:])
+            yield Finding("redis", "problem", f"{error.cause}.", error.step[:1].upper() + error.step[1:] or None)
     yield from _this_machine(versions)
     if workers == []:
         yield Finding("workers", "warning", "No worker has joined.", "Run `tunequeue worker` on each host.")
@@ -78,7 +76,7 @@ def examine(url: str | None, password_file: Path | None) -> Iterator[Finding]:
 
 
 def _try_rights(store: Store) -> None:
-    store.call("try_writing")
+    ops.try_writing(store)
     store.with_retry(lambda: store.client.exists("rq:queues"))
     store.with_retry(lambda: store.wake("nobody"))
 

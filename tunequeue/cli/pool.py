@@ -8,7 +8,7 @@ import select
 import signal
 import socket
 import time
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
@@ -16,6 +16,9 @@ import typer
 from tunequeue.cli.common import PasswordFile, Url, has_pool, reach
 from tunequeue.errors import OptionError, PoolError
 from tunequeue.util.text import count, plain
+
+if TYPE_CHECKING:
+    from tunequeue.model import Worker
 
 _DOWN_SECONDS = 120
 
@@ -172,9 +175,24 @@ def up(
         print("Whoever has that password can run code on every worker. The traffic is not encrypted.")
 
 
+def _stop_workers(workers: "list[Worker]") -> None:
+    """Tell those of them that are on this machine to leave, and wait until they have."""
+    from tunequeue.util import processes
+
+    here = [one.process for one in workers if one.process.machine == processes.machine()]
+    for process in here:
+        processes.send_signal(process.pid, signal.SIGTERM)
+    deadline = time.monotonic() + _DOWN_SECONDS
+    while waited := [process for process in here if not processes.known_dead(process)]:
+        if time.monotonic() > deadline:
+            raise PoolError(f"The worker with pid {waited[0].pid} is still leaving. Run this again not to wait.")
+        time.sleep(0.05)
+
+
 def down(url: Url = None, password_file: PasswordFile = None) -> None:
     """Stop this folder's background workers, and its Redis. Studies are kept."""
     from tunequeue.store import ops
+    from tunequeue.store.client import OlderWorkers
     from tunequeue.store.reconcile import reconcile
     from tunequeue.util import processes
 
@@ -182,7 +200,11 @@ def down(url: Url = None, password_file: PasswordFile = None) -> None:
     if not has_pool(None):
         print("This folder has no pool.")
         return
-    store, local = reach(None, None)
+    try:
+        store, local = reach(None, None)
+    except OlderWorkers as older:
+        _stop_workers(older.workers)
+        store, local = reach(None, None)
     assert local
     pool = reconcile(store)
     attended = {run.owner for run in pool.runs if run.attached and run.owner}
@@ -190,17 +212,9 @@ def down(url: Url = None, password_file: PasswordFile = None) -> None:
     for run in pool.runs:
         if run.owner and run.owner not in attended:  # no other worker would serve it
             ops.steer(store, run.id, "interrupt", grace=_DOWN_SECONDS)
-    for one in here:
-        processes.send_signal(one.process.pid, signal.SIGTERM)
     if any(attempt.worker == one.id for attempt in pool.attempts for one in here):
         print("Waiting for trials to reach their next save.", flush=True)
-    deadline = time.monotonic() + _DOWN_SECONDS
-    while waited := [one for one in here if not processes.known_dead(one.process)]:
-        if time.monotonic() > deadline:
-            raise PoolError(
-                f"The worker with pid {waited[0].process.pid} is still leaving. Run this again not to wait."
-            )
-        time.sleep(0.05)
+    _stop_workers(here)
     local.stop_listening()
     if any(run.attached for run in reconcile(store).runs):
         print("A script is still running in this folder. Redis stops when it ends.")

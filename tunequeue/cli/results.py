@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import shutil
 import sys
 import tempfile
 import unicodedata
@@ -198,15 +197,15 @@ def _write_checkpoint(study: "Study", number: int, target: Path) -> None:
 
     if target.exists():
         raise OptionError(f"{str(target)!r} exists already. Give a new path for the checkpoint.")
-    kind, file = checkpoints.fetch(study._store, study._id, number)
+    checkpoint, file = checkpoints.fetch(study._store, study._id, number)
     try:
         with file, tempfile.TemporaryDirectory(dir=target.absolute().parent) as folder:
-            if kind == "object":  # not unpickled: that would need the script's classes
+            if checkpoint.kind == "object":  # not unpickled: that would need the script's classes
                 copy = Path(folder) / "checkpoint"
                 with copy.open("wb") as output:
-                    shutil.copyfileobj(file, output, 2**22)
+                    checkpoints.copy_content(checkpoint, file, output)
             else:
-                copy = checkpoint_files.read(file, kind, lambda: Path(folder))
+                copy = checkpoint_files.read(file, checkpoint.kind, lambda: Path(folder))
             copy.rename(target)
     except OSError as error:
         raise OptionError(f"Cannot write {str(target)!r}: {error.strerror}. Give another path.") from None

@@ -53,7 +53,7 @@ def run(
     try:
         study.optimize(**arguments)
     except TrialError as error:  # each failure has been shown as it came
-        cause = getattr(error, "__notes__", [str(error)])[0].partition(". ")[0]
+        cause = error.halt or error
         raise TunequeueError(f"{cause}. {_after_failures(name)}") from None
     _print_best(study, sweep.metric.name, name)
 

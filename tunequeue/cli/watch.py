@@ -20,7 +20,7 @@ _REFRESH_SECONDS = 1
 
 def _look(store: "Store") -> dict[str, Any]:
     from tunequeue.client.status import Status
-    from tunequeue.store.client import Unavailable
+    from tunequeue.errors import Unavailable
     from tunequeue.store.reconcile import reconcile
 
     with contextlib.suppress(Unavailable):  # a Redis that takes no writes can still be looked at
@@ -68,6 +68,7 @@ def _render(view: dict[str, Any]) -> "RenderableType":
         parts.append(Text.assemble((f"Study {plain(run['study'])}", "bold"), f"  {', '.join(facts)}"))
         waiting = [f"waiting to go on: trial {', '.join(map(str, run['waiting']))}"] if run["waiting"] else []
         parts += [indented(Text(plain(remark))) for remark in (*waiting, run["reason"], *run["notes"])]
+    parts += [Text(plain(remark)) for remark in view["set_aside"]]
     if not view["runs"]:
         parts.append(Text("No study is running."))
     return Group(*parts)
@@ -75,7 +76,7 @@ def _render(view: dict[str, Any]) -> "RenderableType":
 
 def status(url: Url = None, password_file: PasswordFile = None, as_json: Json = False) -> None:
     """Show workers, GPUs and runs, with the reason for every wait and every idle GPU."""
-    view = _look(reach(url, password_file).store) if has_pool(url) else {"workers": [], "runs": []}
+    view = _look(reach(url, password_file).store) if has_pool(url) else {"workers": [], "runs": [], "set_aside": []}
     if as_json:
         print_json(view)
     else:
@@ -87,7 +88,7 @@ def top(url: Url = None, password_file: PasswordFile = None, as_json: Json = Fal
     from rich.live import Live
     from rich.text import Text
 
-    from tunequeue.store.client import Unavailable
+    from tunequeue.errors import Unavailable
 
     if as_json or not sys.stdout.isatty():
         status(url, password_file, as_json)

@@ -15,7 +15,7 @@ def set_drained(store: Store, target: str, drained: bool) -> None:
         choices = f" The choices are: {', '.join(sorted(set(present)))}." if present else " No worker has joined."
         raise OptionError(f"There is no worker or GPU {target!r}.{nearest(target, present) or choices}")
     its_gpus = [] if drained else [other for other in pool.drained if other.rpartition(":")[0] == target]
-    store.call("drain", targets=[target, *its_gpus], drained=drained)
+    ops.drain(store, [target, *its_gpus], drained)
 
 
 def drain(target: str, url: str | None = None) -> None:

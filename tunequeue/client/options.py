@@ -5,38 +5,12 @@ import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 from tunequeue.errors import OptionError
 from tunequeue.model import GpuRequest
-from tunequeue.schedulers.pbt.decisions import PBT
+from tunequeue.schedulers.interface import Scheduler
 from tunequeue.util.text import nearest
-
-
-class Options(TypedDict, total=False):
-    """The options that tunequeue adds to Optuna's arguments."""
-
-    total_trials: int | None
-    target: float | None
-    patience: int | None
-    scheduler: PBT | None
-    gpus: float | Literal["auto"] | None
-    gpu_memory: str | None
-    processes: int
-    cpus: int | None
-    where: Mapping[str, str] | None
-    priority: int
-    trial_timeout: float | None
-    stall_timeout: float | None
-    max_failures: int
-    seed: int | None
-    reuse_process: bool
-    setup: Callable[[], Any] | None
-    env: Mapping[str, object] | None
-    include: Iterable[str | PurePath] | str | PurePath | None
-    artifacts: str | PurePath | None
-    keep_checkpoints: int
-
 
 _Check = Callable[[Any], Any]
 _LARGEST = 10**12
@@ -136,6 +110,39 @@ def _several(kind: Any, description: str, accept: Callable[[Any], bool]) -> _Che
     return check
 
 
+_PATHS = _several(str, "a list of paths or glob patterns", lambda path: isinstance(path, str | PurePath))
+_PLACE = _kind(str | PurePath, 'a folder or an fsspec URL, such as "s3://bucket/tuning"', str)
+
+
+class Options(TypedDict, total=False):
+    """The options that tunequeue adds to Optuna's arguments, each with its check.
+
+    This is their one declaration. The signatures and the sweep schema follow from it, and tests hold the reference
+    and the run's record to it.
+    """
+
+    total_trials: Annotated[int | None, _whole(0)]
+    target: Annotated[float | None, _target]
+    patience: Annotated[int | None, _whole(1)]
+    scheduler: Annotated[Scheduler | None, _kind(Scheduler, "a tunequeue.PBT(population, interval, max_steps)")]
+    gpus: Annotated[float | Literal["auto"] | None, _gpus]
+    gpu_memory: Annotated[str | None, _memory_mib]
+    processes: Annotated[int, _whole(1, 1024)]
+    cpus: Annotated[int | None, _whole(1, 4096)]
+    where: Annotated[Mapping[str, str] | None, _texts]
+    priority: Annotated[int, _whole(None)]
+    trial_timeout: Annotated[float | None, _seconds]
+    stall_timeout: Annotated[float | None, _seconds]
+    max_failures: Annotated[int, _whole(1)]
+    seed: Annotated[int | None, _whole(0, 2**64)]
+    reuse_process: Annotated[bool, _kind(bool, "True or False")]
+    setup: Annotated[Callable[[], Any] | None, _kind(Callable, "a function that takes no arguments")]
+    env: Annotated[Mapping[str, object] | None, _environment]
+    include: Annotated[Iterable[str | PurePath] | str | PurePath | None, _PATHS]
+    artifacts: Annotated[str | PurePath | None, _PLACE]
+    keep_checkpoints: Annotated[int, _whole(0)]
+
+
 _CHECKS: dict[str, _Check] = {
     "func": _kind(Callable, "a function that takes a trial"),
     "n_trials": _whole(0),
@@ -143,26 +150,7 @@ _CHECKS: dict[str, _Check] = {
     "n_jobs": _jobs,
     "catch": _several(type, "exception types", lambda t: isinstance(t, type) and issubclass(t, BaseException)),
     "callbacks": _several((), "a list of functions that take a study and a trial", callable),
-    "total_trials": _whole(0),
-    "target": _target,
-    "patience": _whole(1),
-    "scheduler": _kind(PBT, "a tunequeue.PBT(population, interval, max_steps)"),
-    "gpus": _gpus,
-    "gpu_memory": _memory_mib,
-    "processes": _whole(1, 1024),
-    "cpus": _whole(1, 4096),
-    "where": _texts,
-    "priority": _whole(None),
-    "trial_timeout": _seconds,
-    "stall_timeout": _seconds,
-    "max_failures": _whole(1),
-    "seed": _whole(0, 2**64),
-    "reuse_process": _kind(bool, "True or False"),
-    "setup": _kind(Callable, "a function that takes no arguments"),
-    "env": _environment,
-    "include": _several(str, "a list of paths or glob patterns", lambda p: isinstance(p, str | PurePath)),
-    "artifacts": _kind(str | PurePath, 'a folder or an fsspec URL, such as "s3://bucket/tuning"', str),
-    "keep_checkpoints": _whole(0),
+    **{name: declared.__metadata__[0] for name, declared in Options.__annotations__.items()},
 }
 
 
@@ -178,16 +166,15 @@ def check_options(given: Mapping[str, object]) -> dict[str, Any]:
                 checked[name] = _CHECKS[name](value)
         except _Expected as expected:
             shown = name if name == "env" else f"{name}={value!r:.80}"  # variables may hold secrets
-            raise OptionError(f"{shown} cannot be used. Give {expected}.") from None
+            raise OptionError(f"{shown} cannot be used. Give {expected}.", option=name) from None
     if "gpu_memory" in checked:
         if checked.get("gpus") == 0:
-            raise OptionError("gpu_memory asks for a GPU, and gpus=0 for none. Leave one of them out.")
+            raise OptionError(
+                "gpu_memory asks for a GPU, and gpus=0 for none. Leave one of them out.", option="gpu_memory"
+            )
         checked["gpu_memory_mib"] = checked.pop("gpu_memory")
-    if "scheduler" in checked and (counts := sorted(checked.keys() & {"n_trials", "total_trials", "patience"})):
-        raise OptionError(
-            f"{counts[0]} counts trials, and PBT makes as many as its population needs to reach max_steps. "
-            f"Leave out {counts[0]}; timeout= and target= can end it sooner."
-        )
+    if "scheduler" in checked:
+        checked["scheduler"]._check(checked)
     if checked.get("processes", 1) > 1:
         _check_gang(checked)
     return checked
@@ -200,11 +187,11 @@ def check_counts(**counts: object) -> None:
 
 
 def check_one_objective(names: Iterable[str], objectives: int) -> None:
-    for name in names if objectives > 1 else ():
-        if name in ("target", "patience", "scheduler", "confirm"):
-            raise OptionError(
-                f"{name} ranks trials by one value, and this study has {objectives}. Combine them into one."
-            )
+    ranking = [name for name in names if name in ("target", "patience", "scheduler", "confirm")]
+    if ranking and objectives > 1:
+        raise OptionError(
+            f"{ranking[0]} ranks trials by one value, and this study has {objectives}. Combine them into one."
+        )
 
 
 def _check_gang(checked: dict[str, Any]) -> None:
@@ -214,7 +201,10 @@ def _check_gang(checked: dict[str, Any]) -> None:
         shown = repr(gpus) if gpus == "auto" else f"{gpus:g}"
         raise OptionError(
             f"gpus={shown} cannot be split among processes={processes}: each process needs whole GPUs of its own. "
-            f"gpus counts all of a trial's, so give {processes}, a multiple of it, or 0 for the CPU."
+            f"gpus counts all of a trial's, so give {processes}, a multiple of it, or 0 for the CPU.",
+            option="gpus",
         )
     if checked.get("reuse_process"):
-        raise OptionError("A trial of several processes always starts fresh ones. Leave out reuse_process.")
+        raise OptionError(
+            "A trial of several processes always starts fresh ones. Leave out reuse_process.", option="reuse_process"
+        )

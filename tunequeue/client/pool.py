@@ -8,6 +8,7 @@ from urllib.parse import SplitResult, parse_qsl, quote, urlencode, urlsplit
 
 from tunequeue.errors import OptionError
 from tunequeue.local import pool as local_pool
+from tunequeue.store import ops
 from tunequeue.store.client import Store
 from tunequeue.util.text import nearest, without_login
 
@@ -53,7 +54,7 @@ def connect(url: str | None = None, password_file: str | Path | None = None, cre
 
 def connect_local(folder: Path) -> Connection:
     pool = local_pool.join(folder)
-    pool.store.call("ping")
+    ops.ping(pool.store)
     return Connection(pool.store, pool)
 
 

@@ -122,7 +122,8 @@ class Progress:
         self._outcomes["failed" if trial.state == TrialState.FAIL else outcome.replace("_", " ")] += 1
         params = f" ({assignments(trial.params)})" if trial.params else ""
         if error := trial.user_attrs.get("tunequeue:error"):
-            message, _, traceback = error.partition("\n\n")
+            message = trial.system_attrs.get("tunequeue:error_message", error)
+            traceback = error.removeprefix(message.strip()).strip("\n")
             self.say(f"Trial {trial.number} failed{params}: {message}")
             frames = "".join(line for line in traceback.splitlines() if line.startswith("  File"))
             if frames and frames not in self._tracebacks and len(self._tracebacks) < _TRACEBACKS_SHOWN:
@@ -141,9 +142,9 @@ class Progress:
                 self._say_once(f"{worker['name']} can use no GPU: {worker['problem']}.")
             for gpu in worker["gpus"]:
                 self._card_mib = min(self._card_mib or gpu["memory_mib"], gpu["memory_mib"] or self._card_mib)
-                if (gpu["idle_reason"] or "").startswith("set aside"):
-                    self._say_once(f"GPU {gpu['index']} of {worker['name']} is {gpu['idle_reason']}.")
-        if self._first_start is None and status.run(run)["running"]:
+                if gpu["fault"]:
+                    self._say_once(f"GPU {gpu['index']} of {worker['name']} is set aside: {gpu['fault']}.")
+        if self._first_start is None and any(a.run == run.id and a.number is not None for a in status.pool.attempts):
             self._first_start = time.monotonic()
 
         wait = status.reason(run.id)
@@ -157,7 +158,8 @@ class Progress:
             rows = [row for worker in workers for row in _rows(worker, run, len(workers) > 1)]
             if len(rows) > _MOST_ROWS:
                 rows[_MOST_ROWS:] = [f"  and {len(rows) - _MOST_ROWS} more; `tunequeue top` shows all"]
-            waiting = [f"  waiting: {reason}"] if reason and not any("idle: " in row for row in rows) else []
+            shows_why = run.gpus != 0 and any(gpu["idle_reason"] for worker in workers for gpu in worker["gpus"])
+            waiting = [f"  waiting: {reason}"] if reason and not shows_why else []
             self._screen.panel([plain(row) for row in (self._headline(run, before), *rows, *waiting)])
 
     def announce(self, run: RunRecord) -> None:

@@ -1,12 +1,13 @@
 """What a pool is doing, and why, as plain values for the progress display and the command line."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from tunequeue.errors import Unavailable
 from tunequeue.model import Attempt, Card, PoolSnapshot, RunRecord, Usage, Worker
 from tunequeue.policy.placement import Plan, plan
 from tunequeue.policy.reasons import Reason
 from tunequeue.store import ops
-from tunequeue.store.client import Store, Unavailable
+from tunequeue.store.client import Store
 from tunequeue.util.text import count, gib
 
 RunState = Literal["running", "paused", "done", "stopped", "interrupted", "failed"]
@@ -15,7 +16,7 @@ RunState = Literal["running", "paused", "done", "stopped", "interrupted", "faile
 def run_state(run: RunRecord) -> RunState:
     if not run.ended:
         return "paused" if run.paused else "running"
-    return run.closed if run.closed in ("stopped", "interrupted", "failed") else "done"
+    return cast(RunState, run.closed) if run.cut_short else "done"
 
 
 def goal(run: RunRecord) -> int | None:
@@ -42,14 +43,14 @@ class Status:
     """A snapshot, with the plan that the dispatcher makes of it."""
 
     def __init__(self, store: Store) -> None:
-        self.trouble = ""
+        self.trouble, self._store = "", store
         self.pool: PoolSnapshot = ops.snapshot(store)
         self._plan: Plan = plan(self.pool)
         self._runs = {run.id: run for run in self.pool.runs}
         self._usage = {id: usage for worker in self.pool.workers for id, usage in worker.usage.items()}
         if self._runs:
             try:
-                store.no_retry().call("try_writing")
+                ops.try_writing(store.no_retry())
             except Unavailable as trouble:
                 self.trouble = str(trouble)
 
@@ -64,9 +65,11 @@ class Status:
     def as_dict(self) -> dict[str, Any]:
         workers = sorted(self.pool.workers, key=lambda worker: (worker.name, worker.id))
         runs = sorted(self.pool.runs, key=lambda run: (-run.priority, run.study_name, run.id))
-        return {"workers": list(map(self.worker, workers)), "runs": list(map(self.run, runs))}
+        views = {"workers": list(map(self.worker, workers)), "runs": list(map(self.run, runs))}
+        return {**views, "set_aside": self.pool.set_aside}
 
     def run(self, run: RunRecord) -> dict[str, Any]:
+        ready, paused = ops.unplaced(self._store, run) if run.more_ready or run.paused_trials else (run.ready, [])
         return {
             "id": run.id,
             "study": run.study_name,
@@ -78,7 +81,8 @@ class Status:
             "finished": run.finished,
             "goal": goal(run),
             "running": sorted({a.number for a in self.pool.attempts if a.run == run.id and a.number is not None}),
-            "waiting": sorted(run.waiting),
+            "waiting": sorted([*ready, *paused]),
+            "paused": paused,
             "reason": self.reason(run.id).reason,
             "notes": list(run.notes.values()),
         }
@@ -111,6 +115,7 @@ class Status:
             "memory_mib": card.memory_mib,
             "used_mib": card.used_mib,
             "utilization": card.utilization,
+            "fault": card.fault or None,
             "trials": trials,
             "idle_reason": None if trials else self._plan.idle.get((worker.id, card.uuid), usual),
         }

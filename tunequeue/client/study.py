@@ -179,9 +179,11 @@ class Study(SharedStudy):
     def load_checkpoint(self, trial: int | FrozenTrial | None = None) -> Any:
         """What the best trial, or the one given, last saved: the object, or the path of a copy of the file."""
         number = self.best_trial.number if trial is None else trial if isinstance(trial, int) else trial.number
-        kind, file = checkpoints.fetch(self._store, self._id, number)
+        checkpoint, file = checkpoints.fetch(self._store, self._id, number)
         with file:
-            return checkpoint_files.read(file, kind, lambda: Path(tempfile.mkdtemp(prefix="tunequeue-checkpoint-")))
+            return checkpoint_files.read(
+                file, checkpoint.kind, lambda: Path(tempfile.mkdtemp(prefix="tunequeue-checkpoint-"))
+            )
 
 
 def _reopen(name: str, uid: str, storage: Storage) -> Study:

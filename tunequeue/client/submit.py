@@ -16,9 +16,11 @@ from optuna.study import StudyDirection
 from tunequeue.errors import ShippingError
 from tunequeue.local.pool import LocalPool
 from tunequeue.local.workers import OwnWorker, own_worker
-from tunequeue.model import Folder, Location, RunRecord
-from tunequeue.optuna_ext import private
+from tunequeue.model import PROTOCOL, Folder, Location, RunRecord
+from tunequeue.optuna_ext import traits
 from tunequeue.optuna_ext.shared_study import SharedStudy
+from tunequeue.schedulers import registry
+from tunequeue.schedulers.driver import Driver
 from tunequeue.shipping import packing, settings
 from tunequeue.store import artifacts, ops
 from tunequeue.store.reconcile import reconcile
@@ -36,6 +38,8 @@ class Submission:
         options = dict(options)
         if "artifacts" in options:
             options["artifacts"] = artifacts.check_url(options["artifacts"])
+        if "scheduler" in options:
+            options["scheduler"] = registry.to_spec(options["scheduler"])
         pool = reconcile(self._store)
         brings_worker = local and not any(not worker.owner and not worker.leaving for worker in pool.workers)
         self.worker: OwnWorker | None = own_worker(local) if local and brings_worker else None
@@ -44,11 +48,14 @@ class Submission:
         weakref.finalize(self, self._package.close)
         objective = options.pop("func"), tuple(options.pop("catch", ()))
         setup, include = options.pop("setup", None), options.pop("include", ())
-        code = packing.pack(self._package, objective, setup, include, substitute, private.late_imports(study.sampler))
+        code = packing.pack(
+            self._package, objective, setup, include, substitute, traits.of_sampler(study.sampler).imports
+        )
         self._size = self._package.tell()
         self._began = time.monotonic()
         self._record = RunRecord(
             id="",
+            protocol=PROTOCOL,
             study=study._id,
             study_name=study.study_name,
             python=PYTHON,
@@ -80,12 +87,18 @@ class Submission:
         elif run.timeout is not None:
             run.timeout = max(run.timeout - (time.monotonic() - self._began), 0)
 
+        self._submit(run)
+        if run.scheduler:  # so that its first trials show at once, also before a worker has joined
+            Driver(run).advance(self._store)
+        return run
+
+    def _submit(self, run: RunRecord) -> None:
         self._package.seek(0)
         name = f"packages/{run.id}"
         if self._size <= artifacts.MOST_IN_REDIS:
             run.package = Location("redis", name)
             ops.submit(self._store, run, self._package.read())
-            return run
+            return
         run.package = (
             Location("url", f"{run.artifacts}/{name}") if run.artifacts else Location("folder", name, run.folder)
         )
@@ -95,7 +108,6 @@ class Submission:
         except BaseException:
             artifacts.delete(run.package)
             raise
-        return run
 
     def _store_large(self, location: Location) -> None:
         if location.place == "folder" and location.folder is None:

@@ -13,14 +13,13 @@ from optuna.trial import FrozenTrial
 from tunequeue.client.progress import Progress
 from tunequeue.client.status import Status
 from tunequeue.client.submit import Submission
-from tunequeue.errors import PoolError, TunequeueError
+from tunequeue.errors import PoolError, TrialError, TunequeueError, Unavailable
 from tunequeue.model import RunRecord
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.policy.demand import serves
 from tunequeue.shipping import exceptions
 from tunequeue.store import checkpoints, ops
-from tunequeue.store.client import Unavailable
 from tunequeue.store.reconcile import reconcile
 
 Callback = Callable[[Any, FrozenTrial], object]
@@ -69,6 +68,7 @@ class Waiter:
         self._hopeless_since: float | None = None
 
     def until_over(self) -> None:
+        """Return when the run has ended, sending it again if need be. Raises what has halted it."""
         handle = self._handle
         while True:
             record = handle.record
@@ -90,14 +90,16 @@ class Waiter:
         self._seen = 0
         with self._store.listening(f"run:{record.id}") as woken:
             while True:
-                # A patient link has already waited for as long as an outage may last.
-                with contextlib.suppress(*([] if self._store.retries else [Unavailable])):
+                try:
                     run = self._catch_up(record)
                     if run is None or run.ended or run.paused == "failures":
                         return run
                     if time.monotonic() - self._looked > _POLL_SECONDS:
                         self._looked = time.monotonic()
                         self._look_around(run)
+                except Unavailable:
+                    if self._store.retries:  # it has already waited for as long as an outage may last
+                        raise
                 if (left := self.deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"The run of {record.study_name!r} has not ended yet, and goes on.")
                 looked = time.monotonic()
@@ -105,6 +107,7 @@ class Waiter:
                     time.sleep(max(looked + _BATCH_SECONDS - time.monotonic(), 0))
 
     def _catch_up(self, record: RunRecord) -> RunRecord | None:
+        """Read the run, and pass each trial that has finished since to the display and the callbacks, once."""
         watched = ops.watch(self._store, record, self._seen)
         if watched and self._seen and (watched.run.ended or watched.run.finished < self._seen):
             watched = ops.watch(self._store, record, 0)  # Redis may have lost some, and listed others since
@@ -165,6 +168,8 @@ class Waiter:
         error = exceptions.unpack(ending.error, f"A trial failed: {ending.message}", ending.traceback)
         in_a_row = run.finished >= run.max_failures
         cause = f"{run.max_failures} trials failed in a row" if in_a_row else "All of the run's trials failed"
+        if isinstance(error, TrialError):
+            error.halt = cause
         error.add_note(f"{cause}{', so the run is paused' if run.paused else ''}. `tunequeue logs` shows their output.")
         return error
 
@@ -191,7 +196,7 @@ def _heartbeating(handle: RunHandle) -> Iterator[None]:
     def heartbeat() -> None:
         while not done.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(TunequeueError):
-                store.call("caller_heartbeat", run=handle.record.id)
+                ops.caller_heartbeat(store, handle.record.id)
 
     threading.Thread(target=heartbeat, daemon=True, name="tunequeue-caller").start()
     try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 import logging
 import os
 import shutil
@@ -71,6 +70,7 @@ class ForkServerHandle:
         self.fresh_because = ""
         self.gone = asyncio.Event()
         self._others = others
+        self._late_imports: dict[str, bool] = {}  # and whether it has been told of each
         self._forking: collections.deque[TrialProcess] = collections.deque()
         self._trials: dict[int, TrialProcess] = {}
         self._clearing: asyncio.Task[None] | None = None
@@ -104,12 +104,18 @@ class ForkServerHandle:
             case None:
                 self.close()
 
+    def note_late_imports(self, names: list[str]) -> None:
+        for name in names:
+            self._late_imports.setdefault(name, False)
+
     def fork(self) -> TrialProcess:
         (ours, theirs), (reader, writer) = socket.socketpair(), os.pipe()
         trial = TrialProcess(self, ours, reader)
         self._forking.append(trial)
-        with theirs, contextlib.suppress(OSError):
-            socket.send_fds(self._channel.channel.socket, [b"."], [theirs.fileno(), writer])
+        unsent = [name for name, sent in self._late_imports.items() if not sent]
+        self._late_imports.update(dict.fromkeys(unsent, True))
+        with theirs:
+            self._channel.send(protocol.Fork(unsent), [theirs.fileno(), writer])
         os.close(writer)
         return trial
 

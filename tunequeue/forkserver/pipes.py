@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -55,18 +55,18 @@ class OutputPipe:
 
 class AsyncChannel:
     def __init__(self, ours: socket.socket, on_message: Callable[[protocol.Message | None], None]) -> None:
-        self.channel, self._on_message = protocol.Channel(ours), on_message
+        self._channel, self._on_message = protocol.Channel(ours), on_message
         asyncio.get_running_loop().add_reader(ours, self.drain)
 
-    def send(self, message: protocol.Message) -> None:
+    def send(self, message: protocol.Message, descriptors: Sequence[int] = ()) -> None:
         with contextlib.suppress(OSError):  # it has died, which we are about to hear
-            self.channel.send(message)
+            self._channel.send(message, descriptors)
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while self.channel.socket.fileno() >= 0:
+            while self._channel.socket.fileno() >= 0:
                 try:
-                    message = self.channel.receive(wait=False)
+                    message = self._channel.receive(wait=False)
                 except msgspec.DecodeError:  # the user's code has written to a descriptor of ours
                     message = None
                 if message is None:
@@ -74,6 +74,6 @@ class AsyncChannel:
                 self._on_message(message)
 
     def close(self) -> None:
-        if self.channel.socket.fileno() >= 0:
-            asyncio.get_running_loop().remove_reader(self.channel.socket)
-            self.channel.socket.close()
+        if self._channel.socket.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._channel.socket)
+            self._channel.socket.close()

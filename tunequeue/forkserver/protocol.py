@@ -1,18 +1,15 @@
 """The messages between a worker, its fork servers and their trial processes."""
 
 import signal
-import socket
-import struct
-import threading
 
 import msgspec
 
 from tunequeue.model import Attempt, RunRecord
 from tunequeue.policy.outcomes import Ending
+from tunequeue.util.channel import MessageChannel
 
 STACK_SIGNAL = signal.SIGUSR2  # makes a trial process write its stack to `stack-PID` in the scratch folder
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
-_LENGTH = struct.Struct("<I")
 
 
 class _Message(msgspec.Struct, tag=True):
@@ -42,6 +39,12 @@ class Assignment(_Message):
 
 class Ready(_Message):
     fresh_because: str = ""  # why trials cannot be forked
+
+
+class Fork(_Message):
+    """Worker to fork server. The new process's socket and output come with it."""
+
+    late_imports: list[str]
 
 
 class Forked(_Message):
@@ -74,37 +77,11 @@ class Waiting(_Message):
 class Ended(_Message):
     ending: Ending
     stays: bool = False  # the process waits for another assignment
+    late_imports: list[str] = []  # library modules that it had to import, and the next trials should not
 
 
-Message = PrepareRun | Assignment | Ready | Forked | Exited | Claimed | Reported | Waiting | Ended
-_decode = msgspec.msgpack.Decoder(Message).decode
+Message = PrepareRun | Assignment | Ready | Fork | Forked | Exited | Claimed | Reported | Waiting | Ended
 
 
-class Channel:
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self._buffer = bytearray()
-        self._sending = threading.Lock()
-
-    def send(self, message: Message) -> None:
-        data = msgspec.msgpack.encode(message)
-        with self._sending:
-            self.socket.sendall(_LENGTH.pack(len(data)) + data)
-
-    def receive(self, wait: bool = True) -> Message | None:
-        """The next message, and no byte beyond it. None at the end; BlockingIOError if it has yet to come."""
-        while (missing := self._missing()) > 0:
-            try:
-                data = self.socket.recv(missing, 0 if wait else socket.MSG_DONTWAIT)
-            except ConnectionError:
-                return None
-            if not data:
-                return None
-            self._buffer += data
-        message: Message = _decode(self._buffer[_LENGTH.size :])
-        self._buffer.clear()
-        return message
-
-    def _missing(self) -> int:
-        length: int = _LENGTH.unpack_from(self._buffer)[0] if len(self._buffer) >= _LENGTH.size else 0
-        return _LENGTH.size + length - len(self._buffer)
+class Channel(MessageChannel[Message]):
+    decoder = msgspec.msgpack.Decoder(Message)

@@ -11,7 +11,7 @@ import sys
 import time
 from typing import NoReturn
 
-from tunequeue.forkserver.protocol import Channel, Ended, Exited, Forked, PrepareRun, Ready
+from tunequeue.forkserver.protocol import Channel, Ended, Exited, Fork, Forked, PrepareRun, Ready
 from tunequeue.forkserver.warm_up import warm_up
 from tunequeue.trial import context, endings, process, resources
 from tunequeue.trial.runtime import RunRuntime
@@ -43,10 +43,10 @@ class _ForkServer:
                 self._signals.recv(4096)
             self._reap()
             if self._channel.socket in ready:
-                request, descriptors, _, _ = socket.recv_fds(self._channel.socket, 1, 2)
-                if not request:
+                descriptors: list[int] = []
+                if not isinstance(request := self._channel.receive(descriptors=descriptors), Fork):
                     return
-                self._import_late()
+                self._import_late(request.late_imports)
                 self._fork(*descriptors)
 
     def _settle(self) -> None:
@@ -56,14 +56,11 @@ class _ForkServer:
         self._runtime.keep_finalizers()
         self._channel.send(Ready(self._hazard))
 
-    def _import_late(self) -> None:
-        late_imports = self._runtime.scratch / "lesson"
-        if late_imports.exists():
-            names, before = late_imports.read_text().split(), len(sys.modules)
-            late_imports.unlink()
-            self._runtime.preload(names)
-            if len(sys.modules) > before:
-                self._settle()
+    def _import_late(self, names: list[str]) -> None:
+        before = len(sys.modules)
+        self._runtime.preload(names)
+        if len(sys.modules) > before:
+            self._settle()
 
     def _fork(self, descriptor: int, output: int) -> None:
         with self._runtime.journal.deferring(), contextlib.suppress(KeyError):
@@ -131,7 +128,7 @@ def main() -> None:
         return
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus)
     try:
-        processes.die_with_parent()  # nothing reads the wire while `setup` runs, which may take long
+        processes.die_with_parent()  # nothing reads the channel while `setup` runs, which may take long
         try:
             runtime = RunRuntime(spec)
             runtime.enter()

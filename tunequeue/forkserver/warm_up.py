@@ -3,6 +3,7 @@
 import msgspec
 import optuna
 
+from tunequeue.model import TrialRecord
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.replay import ReplayedStudy
 from tunequeue.shipping import strategy
@@ -24,4 +25,4 @@ def warm_up() -> None:
         strategy.load_state(strategy.dump_state("sampler", (study.sampler, study.pruner), code, study), code, study)
         entries.decode_distribution(entries.encode_distribution(trial.distributions["x"]))
         replayed.apply(entries.decode(entries.encode(entries.Op.CREATE_TRIAL, datetime_start="2000-01-01T00:00Z")))
-        msgspec.json.decode(msgspec.json.encode(ops.Claim(0, 0, 0)), type=ops.Claim)
+        msgspec.json.decode(msgspec.json.encode(ops.Claim(TrialRecord(number=0, state="running"))), type=ops.Claim)

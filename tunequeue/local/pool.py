@@ -58,7 +58,7 @@ class LocalPool:
             password = self.password_file.read_text().strip()
         except OSError as error:
             advice = "Run from a folder of your own that can be written to, or set TUNEQUEUE_URL."
-            raise PoolError(f"The local pool cannot keep its studies in {self.home}: {error}. {advice}") from None
+            raise PoolError(f"The local pool cannot keep its studies in {self.home}: {error}", step=advice) from None
         # Not in the folder: a socket's path is limited to about 100 bytes, and some filesystems take none.
         name = hashlib.sha256(f"{self.home}{self.home.stat().st_ino}{password}".encode(errors="replace")).hexdigest()
         self._sockets = Path(f"/tmp/tunequeue-{os.getuid()}-{name[:16]}")
@@ -86,7 +86,7 @@ class LocalPool:
             if self._start_keeper(again=started):
                 started = True
             elif time.monotonic() > deadline:
-                raise PoolError(f"Another process holds {self.home / 'lock'} and does not answer. End it first.")
+                raise PoolError(f"Another process holds {self.home / 'lock'} and does not answer", step="End it first.")
             else:
                 time.sleep(0.02)
         if started:
@@ -119,7 +119,7 @@ class LocalPool:
     def _check_private(self) -> None:
         status = self._sockets.lstat()
         if status.st_uid != os.getuid() or status.st_mode & 0o077 or not stat.S_ISDIR(status.st_mode):
-            raise PoolError(f"{self._sockets} is not private to this user. Have it deleted, and try again.")
+            raise PoolError(f"{self._sockets} is not private to this user", step="Have it deleted, and try again.")
 
     def _redis_answers(self, deadline: float) -> bool:
         with open_client(self._url) as client:
@@ -138,14 +138,14 @@ class LocalPool:
             except BlockingIOError:
                 if (holder := lock.read()) not in ("", socket.gethostname()):
                     raise PoolError(
-                        f"This folder's pool is running on {holder}, and its data can be open on one host only. "
-                        "Run `tunequeue up --listen 0.0.0.0` there, and set TUNEQUEUE_URL here as it says."
+                        f"This folder's pool is running on {holder}, and its data can be open on one host only",
+                        step="Run `tunequeue up --listen 0.0.0.0` there, and set TUNEQUEUE_URL here as it says.",
                     ) from None
                 return False
             log = self.home / "redis.log"
             if again:
                 last = "\n".join(log.read_text(errors="replace").splitlines()[-3:])
-                raise PoolError(f"The local pool's Redis did not start. The end of {log} says:\n{last}")
+                raise PoolError("The local pool's Redis did not start", step=f"The end of {log} says:\n{last}")
             lock.truncate(0)
             print(socket.gethostname(), end="", file=lock, flush=True)
             self._sockets.mkdir(mode=0o700, exist_ok=True)

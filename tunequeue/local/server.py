@@ -16,7 +16,6 @@ from tunequeue.errors import PoolError
 
 _OLDEST = (7, 0)  # earlier ones lay out their files otherwise, and would take a folder's pool for empty
 _INDEX_SECONDS, _DOWNLOAD_SECONDS = 20, 300
-_FETCHING = "Fetching"
 
 
 def _is_usable(program: str) -> bool:
@@ -45,9 +44,9 @@ def find_server() -> str:
                     raise OSError(f"{program} does not run here")
     except OSError as error:
         raise PoolError(
-            f"No Redis server of version 7 or later is on the PATH, and none could be fetched ({error}). "
-            "Install one with `apt install redis-server`, `dnf install valkey`, `brew install redis` or "
-            "`conda install -c conda-forge redis-server`, or set TUNEQUEUE_URL to a Redis that is running."
+            f"No Redis server of version 7 or later is on the PATH, and none could be fetched ({error})",
+            step="Install one with `apt install redis-server`, `dnf install valkey`, `brew install redis` or "
+            "`conda install -c conda-forge redis-server`, or set TUNEQUEUE_URL to a Redis that is running.",
         ) from None
     return program
 
@@ -56,20 +55,20 @@ def _download(prefix: Path) -> None:
     shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted download or a cache cleaner has left
     # In a process of its own: it needs an event loop, which a notebook already has, and it starts threads.
     command = [sys.executable, "-P", "-m", __name__, str(prefix), "redis-server>=7"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as child:
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as child,
+    ):
         assert child.stdout
-        said = ""
         try:
-            for line in child.stdout:
-                if line.startswith(_FETCHING):  # not sooner, so that with no network the error is all that is said
-                    notice = f"no Redis 7 or later is on the PATH. Fetching conda-forge's into {prefix}."
-                    print(f"tunequeue: {notice}", file=sys.stderr)
-                said = line.strip() or said
-        except BaseException:
+            if child.stdout.readline():  # it has begun to fetch. With no network, the error is all that is said
+                notice = f"no Redis 7 or later is on the PATH. Fetching conda-forge's into {prefix}."
+                print(f"tunequeue: {notice}", file=sys.stderr)
+            if child.wait():
+                errors.seek(0)
+                raise OSError(errors.read().strip().rpartition("\n")[2][:200])
+        finally:
             child.kill()
-            raise
-    if child.returncode:
-        raise OSError(said[:200])
 
 
 async def _install(prefix: Path, specs: list[str]) -> None:
@@ -81,7 +80,7 @@ async def _install(prefix: Path, specs: list[str]) -> None:
         gateway = rattler.Gateway(cache_dir=Path(scratch, "index"))
         solving = rattler.solve(["conda-forge"], specs, gateway, virtual_packages=rattler.VirtualPackage.detect())
         records = await asyncio.wait_for(solving, _INDEX_SECONDS)
-        print(_FETCHING, *specs, flush=True)
+        print("Fetching", *specs, flush=True)
         installing = rattler.install(records, prefix, cache_dir=Path(scratch, "packages"), show_progress=False)
         await asyncio.wait_for(installing, _DOWNLOAD_SECONDS)
 

@@ -8,10 +8,9 @@ import subprocess
 import sys
 import threading
 
-from tunequeue.errors import PoolError
+from tunequeue.errors import PoolError, Unavailable
 from tunequeue.local.pool import LocalPool, open_log
 from tunequeue.store import ops
-from tunequeue.store.client import Unavailable
 
 _START_SECONDS, _EXIT_SECONDS = 120, 15
 _starting = threading.Lock()  # a script's threads may each start a run

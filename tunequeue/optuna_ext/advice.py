@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from optuna.trial import FrozenTrial, TrialState
 
+from tunequeue.optuna_ext import traits
 from tunequeue.util.text import count
 
 
-def on_pruning(pruner: object, awaited: int, trials: Iterable[FrozenTrial]) -> str:
-    """`awaited`: how many trials must have completed before the pruner prunes any."""
+def on_pruning(pruner: object, trials: Iterable[FrozenTrial]) -> str:
+    """A note if the pruner will spare a whole wave of running trials, else nothing."""
+    awaited = traits.of_pruner(pruner).completions_awaited
     states = Counter(trial.state for trial in trials)
     if states[TrialState.COMPLETE] >= awaited or states[TrialState.RUNNING] <= awaited:
         return ""

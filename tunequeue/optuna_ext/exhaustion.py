@@ -6,27 +6,24 @@ Optuna's own samplers find out only after a trial, by when parallel ones have re
 from typing import Literal
 
 import optuna
-from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, QMCSampler
+from optuna.samplers import GridSampler
 from optuna.trial import TrialState
 
-from tunequeue.optuna_ext import private
-
-
-def enumerates(sampler: BaseSampler) -> bool:
-    return isinstance(private.unwrap_sampler(sampler), GridSampler | BruteForceSampler)
+from tunequeue.optuna_ext import private, traits
 
 
 def lacks_search_space(study: optuna.Study) -> bool:
-    """Until a trial has finished, QMC guesses the space from running ones, and starts over for each guess."""
-    if not isinstance(private.unwrap_sampler(study.sampler), QMCSampler):
+    """Whether the sampler should draw at random for now, as it needs a finished trial and there is none."""
+    if not traits.of_sampler(study.sampler).needs_finished_trial:
         return False
     private.forget_cached_trials(study)  # the sampler must see at least what we see
     return not study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
 
 
 def shortage(study: optuna.Study) -> Literal["exhausted", "deferred"] | None:
-    sampler = private.unwrap_sampler(study.sampler)
-    if not enumerates(sampler):
+    """Why no further trial may be made: there is no point left, or none until a running trial has chosen."""
+    needs = traits.of_sampler(study.sampler)
+    if (sampler := needs.enumerator) is None:
         return None
     trials = study.get_trials(deepcopy=False)
     if isinstance(sampler, GridSampler):
@@ -37,7 +34,7 @@ def shortage(study: optuna.Study) -> Literal["exhausted", "deferred"] | None:
         )
         return "exhausted" if len(cells) + about_to_choose >= private.grid_size(sampler) else None
     begun = [trial for trial in trials if trial.state != TrialState.WAITING]
-    if private.unexplored_branches(begun) > 0:
+    if private.unexplored_branches(begun, needs.fixed) > 0:
         return None
     # A running trial may yet ask for a parameter that opens more branches. One of `ask` may never end.
     running = any(t.state == TrialState.RUNNING and "tunequeue:code" in t.user_attrs for t in begun)

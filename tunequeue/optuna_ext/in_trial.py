@@ -1,25 +1,59 @@
-"""The study and the trial as an objective sees them."""
+"""The storage, the study and the trial as an objective sees them.
 
-from collections.abc import Callable
+A `suggest_float` goes from `RunningTrial` through `HookedTrial._suggest` (private.py) to `SharedTrial`
+(shared_study.py), which takes the sampler's lock (shared.py). Optuna then draws, and writes the value through
+`JournalsStorage` (storage.py) to the journal (journal.py).
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tunequeue.optuna_ext import exhaustion
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+
+from tunequeue.optuna_ext import exhaustion, traits
 from tunequeue.optuna_ext.shared_study import SharedStudy, SharedTrial
-from tunequeue.store import ops
-from tunequeue.trial.runtime import RunRuntime
+from tunequeue.optuna_ext.storage import JournalsStorage
+from tunequeue.store import catalog, ops
+from tunequeue.store.client import Store
 
 _JUST_REPORTED = 0.001  # seconds. A report's reply has brought all that the pruner needs
 
 
+class TrialStorage(JournalsStorage):
+    """Keeps back the result of the running trial, which its worker commits once its processes are gone."""
+
+    def __init__(self, store: Store, study: catalog.StudyEntry) -> None:
+        super().__init__(store)
+        self.trial_id = -1
+        self._study = study
+        self._own_directions = super().get_study_directions(study.id)
+
+    def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
+        return trial_id == self.trial_id or super().set_trial_state_values(trial_id, state, values)
+
+    # Hyperband asks for these two at every step, and they never change.
+    def get_study_id_from_name(self, study_name: str) -> int:
+        return self._study.id if study_name == self._study.name else super().get_study_id_from_name(study_name)
+
+    def get_study_directions(self, study_id: int) -> list[StudyDirection]:
+        return self._own_directions if study_id == self._study.id else super().get_study_directions(study_id)
+
+
 class TrialStudy(SharedStudy):
-    def __init__(self, runtime: RunRuntime, name: str) -> None:
-        super().__init__(name, runtime.storage)
-        self._run_id = runtime.run.id
+    def __init__(self, storage: TrialStorage, name: str, run_id: str) -> None:
+        super().__init__(name, storage)
+        self._run_id = run_id
         self._telling = False
+
+    def _lock_for_hooks(self) -> contextlib.AbstractContextManager[None]:
+        """A trial's beginning and end do not wait for another's slow draw, unless the sampler needs that."""
+        return super()._lock_for_hooks() if traits.of_sampler(self.sampler).locks_hooks else contextlib.nullcontext()
 
     def stop(self) -> None:
         # A sampler that enumerates asks to stop on seeing trials that have not chosen yet; `shortage` decides.
-        if not (self._telling and exhaustion.enumerates(self.sampler)):
+        if not (self._telling and traits.of_sampler(self.sampler).enumerator):
             ops.steer(self._store, self._run_id, "close", why="asked")
 
     def optimize(self, *args: Any, **kwargs: Any) -> None:

@@ -6,26 +6,15 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
 
-from tunequeue.errors import Preempted
+from tunequeue.errors import Preempted, Unavailable
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.replay import ReplayedStudy
-from tunequeue.store.client import Refused, Store, Unavailable, log
+from tunequeue.store import ops, studies
+from tunequeue.store.client import Refused, Store, log
+from tunequeue.store.studies import Fence, Write
 
 _PAGE = 10_000
-
-
-class Fence(NamedTuple):
-    """Writes that carry this are refused once the attempt no longer owns the trial."""
-
-    attempt: str
-    number: int
-
-
-class _Write(NamedTuple):
-    entry: bytes
-    note: dict[str, Any]  # what the entry does, for the script's books
 
 
 class Journal:
@@ -35,8 +24,8 @@ class Journal:
         self.lock = threading.RLock()
         self.offline = False  # the last exchange was put off
         self._fence: Fence | None = None
-        self._unsent: list[_Write] = []
-        self._sent: list[_Write] = []  # under a fence: to send again should Redis lose them
+        self._unsent: list[Write] = []
+        self._sent: list[Write] = []  # under a fence: to send again should Redis lose them
         self._deferring = False
         self._next_try = 0.0
         self._answered, self._fresh_from = -math.inf, math.inf
@@ -77,7 +66,7 @@ class Journal:
     def write(self, entry: bytes, **note: object) -> int:
         """Returns the number of the trial that the entry creates, if it creates one."""
         with self.lock:
-            self._unsent.append(_Write(entry, {name: value for name, value in note.items() if value is not None}))
+            self._unsent.append(Write(entry, {name: value for name, value in note.items() if value is not None}))
             return self._exchange(entry)
 
     def sync(self) -> ReplayedStudy:
@@ -109,47 +98,44 @@ class Journal:
         return number
 
     def _catch_up(self, store: Store, own: bytes) -> int:
-        number, rejected = -1, None
+        """Send the unsent writes and read to the journal's end. Returns the number of the trial that `own` creates.
+
+        A write counts as sent only once it has been read back, as only then would its loss be noticed.
+        """
+        number, rejected = -1, ""
         while True:
             try:
-                reply = store.call(
-                    "journal",
-                    [write.entry for write in self._unsent],
-                    study=self.study_id,
-                    read=self._read,
-                    digest=self.mark[1],
-                    notes=[write.note for write in self._unsent],
-                    **(self._fence._asdict() if self._fence else {}),
-                )
+                tail = studies.exchange(store, self.study_id, self.mark, self._unsent, self._fence)
             except Refused as refusal:
                 self._handle(refusal)
                 continue
-            fields = reply.fields
-            rejected = rejected or fields.get("rejected")
-            # A write stays unsent until it has been read back, as only then would its loss be noticed.
+            rejected = rejected or tail.rejected
             taken, self._unsent = [] if rejected else self._unsent, []
             for write in taken:
-                self._keep(write) if "curve" in write.note else self._unsent.append(write)
-            for entry in self._fetch(store, fields["key"], fields["length"]) if "key" in fields else reply.raw:
+                if "curve" in write.note:  # it lies beside the journal, and is not read back
+                    self._keep(write)
+                else:
+                    self._unsent.append(write)
+            for entry in self._fetch(store, tail.key, tail.length) if tail.key else tail.entries:
                 if self._unsent and entry == self._unsent[0].entry:
                     self._keep(self._unsent.pop(0))
                 if entry == own:
                     number = len(self.replayed)
                 self.replayed.apply(entries.decode(entry))
                 self._read, self._last = self._read + 1, entry
-            if self._read >= fields["length"] and not self._unsent:
+            if self._read >= tail.length and not self._unsent:
                 if rejected:
                     raise Refused(rejected)
                 return number
 
-    def _keep(self, write: _Write) -> None:
+    def _keep(self, write: Write) -> None:
         if self._fence:
             self._sent.append(write)
 
     def _fetch(self, store: Store, key: str, length: int) -> list[bytes]:
         """From our last entry on, which shows whether the journal has lost its tail since the script looked."""
         first, last = max(self._read - 1, 0), min(self._read + _PAGE, length) - 1
-        page = cast(list[bytes], store.with_retry(lambda: store.client.lrange(key, first, last)))
+        page = studies.fetch_entries(store, key, first, last)
         if not self._read:
             return page
         return page[1:] if page[:1] == [self._last] else []
@@ -162,5 +148,5 @@ class Journal:
             return
         self._unsent.clear()
         if refusal.why == "fenced":
-            raise Preempted("this attempt no longer owns its trial") from None
+            raise Preempted(ops.FENCED) from None
         raise KeyError(f"There is no study with id {self.study_id}. It may have been deleted.") from None

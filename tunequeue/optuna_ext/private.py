@@ -1,4 +1,4 @@
-"""Every private name of Optuna that tunequeue leans on. A test fails when one of them moves."""
+"""The private names of Optuna that we lean on, but for those in traits.py. A test fails when one of them moves."""
 
 import collections
 import copy
@@ -8,10 +8,12 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, PartialFixedSampler, RandomSampler, TPESampler
+from optuna.samplers import BruteForceSampler, GridSampler
 from optuna.samplers._brute_force import _TreeNode
 from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial
+
+from tunequeue.optuna_ext import traits
 
 __all__ = ["FrozenStudy"]
 
@@ -55,44 +57,6 @@ def last_report(trial: optuna.Trial) -> tuple[int, float]:
     return max(trial._cached_frozen_trial.intermediate_values.items(), default=(-1, math.nan))
 
 
-def unwrap_sampler(sampler: BaseSampler) -> BaseSampler:
-    return unwrap_sampler(sampler._base_sampler) if isinstance(sampler, PartialFixedSampler) else sampler
-
-
-def only_draws(sampler: Any) -> bool:
-    """Whether it neither changes nor reads other trials when a trial begins or ends, and so needs no turn then."""
-    if type(sampler) is optuna.samplers.GPSampler:
-        return only_draws(sampler._independent_sampler)
-    return type(sampler) in (RandomSampler, TPESampler)
-
-
-def late_imports(sampler: BaseSampler) -> list[str]:
-    """What it imports at its first draw. Each trial of a first wave would do that in turn, under the sampler's lock."""
-    if isinstance(sampler := unwrap_sampler(sampler), optuna.samplers.GPSampler):
-        return ["torch", "scipy.optimize", "scipy.stats.qmc", "optuna._gp.optim_mixed", "optuna._gp.acqf"]
-    return ["scipy.stats.qmc"] if isinstance(sampler, optuna.samplers.QMCSampler) else []
-
-
-def pruner_may_change(pruner: Any) -> bool:
-    """Of Optuna's own pruners only Hyperband keeps state, and only until it has laid out its brackets."""
-    if type(pruner) is optuna.pruners.HyperbandPruner:
-        return not pruner._pruners
-    if type(pruner) is optuna.pruners.PatientPruner:
-        return pruner._wrapped_pruner is not None and pruner_may_change(pruner._wrapped_pruner)
-    return not type(pruner).__module__.startswith("optuna.")
-
-
-def completions_awaited(pruner: Any) -> int:
-    """How many trials must have completed before one of Optuna's pruners prunes any."""
-    if isinstance(pruner, optuna.pruners.PatientPruner):
-        return completions_awaited(pruner._wrapped_pruner)
-    if isinstance(pruner, optuna.pruners.PercentilePruner):
-        return max(pruner._n_startup_trials, 1)
-    if isinstance(pruner, optuna.pruners.HyperbandPruner):
-        return int(pruner._max_resource == "auto")
-    return int(isinstance(pruner, optuna.pruners.SuccessiveHalvingPruner) and pruner._min_resource is None)
-
-
 def grid_size(sampler: GridSampler) -> int:
     return len(sampler._all_grids)
 
@@ -102,9 +66,20 @@ def grid_cell(sampler: GridSampler, trial: FrozenTrial) -> int | None:
     return attrs["grid_id"] if "grid_id" in attrs and sampler._same_search_space(attrs["search_space"]) else None
 
 
-def unexplored_branches(trials: list[FrozenTrial]) -> int:
+def _without(trials: list[FrozenTrial], fixed: frozenset[str]) -> list[FrozenTrial]:
+    """The trials as they would be had they never asked for the `fixed` parameters."""
+    if not fixed:
+        return trials
+    copies = list(map(copy.copy, trials))
+    for trial in copies:
+        trial.params = {name: value for name, value in trial.params.items() if name not in fixed}
+        trial.distributions = {name: trial.distributions[name] for name in trial.params}
+    return copies
+
+
+def unexplored_branches(trials: list[FrozenTrial], fixed: frozenset[str] = frozenset()) -> int:
     """How many new trials a brute-force search has room for at least, once the running ones have chosen."""
-    tree = _TreeNode()
+    tree, trials = _TreeNode(), _without(trials, fixed)
     BruteForceSampler._populate_tree(tree, trials, {})
     return tree.count_unexpanded(exclude_running=True) - len(_undecided(trials))
 
@@ -122,15 +97,14 @@ def _undecided(trials: list[FrozenTrial]) -> list[FrozenTrial]:
 
 def _branch_with_room(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> dict[str, Any]:
     """Brute force's choice beside running trials. Optuna's own may enter a branch whose last cell one of them needs."""
-    sampler, params = trial.study.sampler, trial._cached_frozen_trial.params
-    if not isinstance(sampler, BruteForceSampler):
+    needs = traits.of_sampler(trial.study.sampler)
+    if not isinstance(sampler := needs.enumerator, BruteForceSampler) or name in needs.fixed:
         return {}
-    beside = [
-        other
-        for other in trial.study.get_trials(deepcopy=False)
-        if name in other.params and params.items() <= other.params.items()
-    ]
-    if all(other.state.is_finished() for other in beside):
+    params = _without([trial._cached_frozen_trial], needs.fixed)[0].params
+    others = _without(trial.study.get_trials(deepcopy=False), needs.fixed)
+    beside = [other for other in others if name in other.params and params.items() <= other.params.items()]
+    # Under a wrapper, Optuna's own would also count the values that fixed parameters never take.
+    if not beside or (not needs.fixed and all(other.state.is_finished() for other in beside)):
         return {}
     tree = _TreeNode()
     BruteForceSampler._populate_tree(tree, beside, params)

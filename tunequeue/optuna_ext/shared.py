@@ -1,7 +1,6 @@
-"""A study's one sampler, or its one pruner, used in turns by any number of processes."""
+"""A study's one sampler, or its one pruner, which any number of processes use under its lock."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import threading
@@ -10,6 +9,7 @@ from typing import Any, Literal
 
 from tunequeue.errors import Preempted, ShippingError
 from tunequeue.shipping import strategy
+from tunequeue.store import ops, studies
 from tunequeue.store.client import Refused, Store
 
 _QUIET_SECONDS = 0.2  # a shorter wait is not shown
@@ -25,9 +25,9 @@ class SharedObject:
     ) -> None:
         self.attempt: str | None = None  # within a trial: fences the lock, and nothing is offered
         self.on_wait: Callable[[str], None] = lambda reason: None
-        self.meanwhile: Callable[[], object] = lambda: None  # in a long wait, so that the turn need not do it
+        self.meanwhile: Callable[[], object] = lambda: None  # in a long wait, so that less is left to do under the lock
         self._what, self._store, self._study, self._default = what, store, study, default
-        self._where = {"what": what, "study": study_id}
+        self._name = studies.SharedName(study_id, what)
         self._value: Any = None
         self._code, self._code_id = strategy.Code(), ""
         self._state, self._version = b"", ""  # as last stored or fetched
@@ -59,9 +59,8 @@ class SharedObject:
                 return
             pickled_code = code.dumps(self._what)
             self._code, self._code_id, self._state, self._version = code, _digest(pickled_code), state, ""
-            names = {"origin": origin, "code_id": self._code_id, "version": os.urandom(8).hex()}
             try:
-                self._store.call("offer_shared", [state, pickled_code], **names, **self._where)
+                studies.offer(self._store, self._name, state, origin, pickled_code, self._code_id)
             except Refused:
                 raise KeyError("This study has been deleted. Create it again.") from None
 
@@ -78,6 +77,7 @@ class SharedObject:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Within this, `value` is the latest and nobody else has it. A change to it is stored at the end."""
         with self.lock:
             if self._holding:
                 yield
@@ -87,7 +87,7 @@ class SharedObject:
                 self._acquire_or_offer(holder)
             except BaseException:
                 with contextlib.suppress(Exception):
-                    self._store.no_retry().call("release_shared", holder=holder, **self._where)
+                    studies.release(self._store.no_retry(), self._name, holder, None, "")
                 raise
             self._holding = True
             try:
@@ -112,18 +112,16 @@ class SharedObject:
         waited = False
         while True:
             try:
-                known = {"version": self._version, "code_id": self._code_id}
-                reply = self._store.call("acquire_shared", holder=holder, attempt=self.attempt, **known, **self._where)
+                got = studies.acquire(self._store, self._name, holder, self.attempt, self._version, self._code_id)
             except Refused as refusal:
                 if refusal.why == "fenced":
-                    raise Preempted("this attempt no longer owns its trial") from None
+                    raise Preempted(ops.FENCED) from None
                 raise
-            fields = reply.fields
-            if "wait_on" not in fields:
+            if not got.wait_on:
                 break
             # Each release wakes one waiter. Were a thousand to ask often as well, they would crowd out the holder.
             seconds = self._store.longest_block if waited else _QUIET_SECONDS
-            freed = self._store.with_retry(functools.partial(self._store.client.blpop, [fields["wait_on"]], seconds))
+            freed = studies.wait_for_release(self._store, got.wait_on, seconds)
             if not freed:
                 self.meanwhile()
             if not freed and not waited:
@@ -131,9 +129,9 @@ class SharedObject:
                 self.on_wait(f"waiting for the {self._what}, which another trial is using")
         if waited:
             self.on_wait("")
-        if fields["version"] != self._version:
-            self._load(*reply.raw)
-            self._version, self._code_id = fields["version"], fields["code_id"]
+        if got.version != self._version:
+            self._load(got.state, got.code)
+            self._version, self._code_id = got.version, got.code_id
 
     def _load(self, state: bytes, code: bytes) -> None:
         try:
@@ -157,11 +155,9 @@ class SharedObject:
         return strategy.dump_state(self._what, self._value, self._code, self._study)
 
     def _release(self, holder: str) -> None:
-        changed = []
+        changed = b""
         try:
             if (state := self._dump()) != self._state:
-                self._state, self._version, changed = state, os.urandom(8).hex(), [state]
+                self._state, self._version, changed = state, os.urandom(8).hex(), state
         finally:
-            self._store.call(
-                "release_shared", changed, holder=holder, attempt=self.attempt, version=self._version, **self._where
-            )
+            studies.release(self._store, self._name, holder, self.attempt, self._version, changed)

@@ -10,7 +10,7 @@ from optuna.pruners import BasePruner, MedianPruner
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from tunequeue.optuna_ext import private
+from tunequeue.optuna_ext import private, traits
 from tunequeue.optuna_ext.shared import SharedObject
 from tunequeue.optuna_ext.storage import JournalsStorage
 
@@ -69,13 +69,12 @@ class SharedStudy(optuna.Study):
             return super().tell(trial, values, state, skip_if_finished)
 
     def _lock_for_hooks(self) -> contextlib.AbstractContextManager[None]:
-        """For a trial's beginning and end, which should not wait for a slow draw unless the sampler needs that."""
-        in_trial = self._sampler.attempt is not None
-        return contextlib.nullcontext() if in_trial and private.only_draws(self.sampler) else self._sampler.locked()
+        """Held while a trial begins or ends, when Optuna calls the sampler's hooks."""
+        return self._sampler.locked()
 
 
 class SharedTrial(private.HookedTrial):
-    """A suggestion is drawn and recorded within one turn, so that the next trial's sampler sees it."""
+    """A suggestion is drawn and recorded under one hold of the lock, so that the next trial's sampler sees it."""
 
     study: SharedStudy
 
@@ -89,5 +88,7 @@ class SharedTrial(private.HookedTrial):
 
     def should_prune(self) -> bool:
         shared = self.study._pruner
-        with shared.locked() if private.pruner_may_change(shared.value) else contextlib.nullcontext():
+        if not traits.of_pruner(shared.value).may_change:
+            return super().should_prune()
+        with shared.locked():
             return super().should_prune()

@@ -1,7 +1,6 @@
 """Optuna's storage interface, over one journal for each study."""
 
 import copy
-import os
 import uuid
 from collections.abc import Container, Sequence
 from datetime import datetime
@@ -19,7 +18,7 @@ from tunequeue.optuna_ext.entries import Op
 from tunequeue.optuna_ext.journal import Journal
 from tunequeue.optuna_ext.private import FrozenStudy
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
-from tunequeue.store import catalog
+from tunequeue.store import catalog, studies
 from tunequeue.store.checkpoints import delete_all
 from tunequeue.store.client import Refused, Store
 from tunequeue.store.reconcile import reconcile
@@ -45,10 +44,9 @@ class JournalsStorage(BaseStorage):
         entry = entries.encode(Op.CREATE_STUDY, study_name=name, directions=list(directions))
         signs = [-1 if direction == StudyDirection.MAXIMIZE else 1 for direction in directions]
         try:
-            reply = self._store.call("create_study", [entry], name=name, uid=os.urandom(4).hex(), signs=signs)
+            return studies.create(self._store, name, signs, entry)
         except Refused:
             raise DuplicatedStudyError(f"A study named {name!r} exists already.") from None
-        return int(reply.fields["id"])
 
     def delete_study(self, study_id: int) -> None:
         study = catalog.by_id(self._store, study_id)
@@ -57,7 +55,7 @@ class JournalsStorage(BaseStorage):
             raise running
         delete_all(self._store, study_id)
         try:
-            self._store.call("delete_study", study=study_id)
+            studies.delete(self._store, study_id)
         except Refused as refusal:
             if refusal.why == "running":
                 raise running from None
@@ -85,17 +83,17 @@ class JournalsStorage(BaseStorage):
         return self._journal(study_id).sync().system_attrs
 
     def get_all_studies(self) -> list[FrozenStudy]:
-        studies = []
+        frozen = []
         for study in catalog.all_studies(self._store):
             try:
                 replayed = self._journal(study.id).sync()
             except KeyError:
                 continue  # deleted just now
             user_attrs, system_attrs = copy.deepcopy((replayed.user_attrs, replayed.system_attrs))
-            studies.append(
+            frozen.append(
                 FrozenStudy(study.name, None, user_attrs, system_attrs, study.id, directions=_directions(study))
             )
-        return studies
+        return frozen
 
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
         trial = template_trial

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tunequeue.model import PoolSnapshot, RunRecord, Worker
 from tunequeue.policy.fit import Device, has_labels
-from tunequeue.schedulers.pbt.decisions import may_train
 from tunequeue.util.text import count
 
 CLOSED = {
@@ -23,8 +22,8 @@ CLOSED = {
 
 
 class Demand(NamedTuple):
-    resumed: list[int]  # the numbers of interrupted trials, which go first
-    fresh: int
+    ready: list[int]  # the numbers of the trials that go on, which come first
+    fresh: int  # further slots: for fresh trials, or for whatever its scheduler makes of them
     reason: str  # why there are no more than these
     notable: bool = False  # whether that is worth a line to someone who is watching
 
@@ -33,7 +32,7 @@ def promised(pool: PoolSnapshot) -> Counter[int]:
     """For each study, the trials that its runs have under way."""
     totals: Counter[int] = Counter()
     for run in pool.runs:
-        totals[run.study] += run.attempts + len(run.waiting)
+        totals[run.study] += run.under_way
     return totals
 
 
@@ -49,42 +48,39 @@ def left_of_total(run: RunRecord, under_way: int) -> int:
     return sys.maxsize if run.total_trials is None else run.total_trials - run.study_finished - under_way
 
 
-def demand(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
-    """`under_way` is the study's entry in `promised`."""
-    if run.paused:
-        cause = "after too many failures in a row" if run.paused == "failures" else "by request"
-        return Demand([], 0, f"paused {cause}; `tunequeue resume` goes on", notable=True)
-    if run.closed in ("stopped", "interrupted", "failed"):
-        return Demand([], 0, f"ending, as {CLOSED[run.closed]}", notable=True)
-    if hold := _hold(run, pool):
-        return Demand([], 0, hold, notable=True)
-
-    room = sys.maxsize if run.n_jobs is None else max(run.n_jobs - run.attempts, 0)
-    if run.scheduler:
-        ready = sorted(may_train(run.members) & run.waiting.keys())
-        reason = f"n_jobs={run.n_jobs} is reached" if len(ready) > room else "its members wait for each other"
-        if run.closed:
-            return Demand(ready[:room], 0, f"finishing at its members' next meeting, as {CLOSED[run.closed]}")
-        return Demand(ready[:room], 0, reason if run.waiting else "all its members are running")
-    resumed = sorted(run.waiting)[:room]
-    own = run.attempts + len(run.waiting)
-    limits = []
+def fresh_left(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
+    """How many more trials the run's counts and its time allow. `under_way` is the study's entry in `promised`."""
+    limits = [Demand([], sys.maxsize, "")]
     if run.closed or timed_out(run, pool):
-        limits.append((0, f"finishing, as {CLOSED[run.closed or 'timeout']}", False))
+        limits.append(Demand([], 0, f"finishing, as {CLOSED[run.closed or 'timeout']}"))
     if run.n_trials is not None:
-        limits.append((run.n_trials - run.finished - own, "all its trials have started", False))
+        limits.append(Demand([], max(run.n_trials - run.finished - run.under_way, 0), "all its trials have started"))
     if run.total_trials is not None:
-        others = under_way - own
+        others = under_way - run.under_way
         elsewhere = f"another run of this study holds its last {count(others, 'trial')}"
         reason = elsewhere if others else "all its trials have started"
-        limits.append((left_of_total(run, under_way), reason, others > 0))
-    limits.append((room - len(resumed), f"n_jobs={run.n_jobs} is reached", False))
+        limits.append(Demand([], max(left_of_total(run, under_way), 0), reason, others > 0))
+    return min(limits, key=lambda limit: limit.fresh)
+
+
+def demand(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
+    """What the run could start now if there were room, and the tightest of the limits that keep it from more."""
+    if halt := _halt(run, pool):
+        return Demand([], 0, halt, notable=True)
+    room = sys.maxsize if run.n_jobs is None else max(run.n_jobs - run.attempts, 0)
+    ready = sorted(run.ready, key=lambda number: (not run.ready[number].alone, number))[:room]
+    left = fresh_left(run, pool, under_way)
+    limits = [
+        left._replace(fresh=left.fresh + run.paused_trials),
+        Demand([], room - len(ready), f"n_jobs={run.n_jobs} is reached"),
+    ]
+    if run.idle_reason and len(ready) == len(run.ready):
+        limits.insert(0, Demand([], 0, run.idle_reason))
     if run.gated and run.acknowledged < run.finished:
-        limits.append((0, "waiting for the script's callbacks", False))
+        limits.append(Demand([], 0, "waiting for the script's callbacks"))
     if pool.now < run.hold_until:
-        limits.append((0, "the sampler's remaining points depend on trials that are running", False))
-    fresh, reason, notable = min(limits, key=lambda limit: max(limit[0], 0))
-    return Demand(resumed, max(fresh, 0), reason, notable)
+        limits.append(Demand([], 0, "the sampler's remaining points depend on trials that are running"))
+    return min(limits, key=lambda limit: limit.fresh)._replace(ready=ready)
 
 
 def gpus_wanted(worker: Worker, pool: PoolSnapshot) -> tuple[bool, int]:
@@ -102,13 +98,21 @@ def gpus_wanted(worker: Worker, pool: PoolSnapshot) -> tuple[bool, int]:
             arriving = any(
                 a.run == run.id and a.worker == worker.id and a.id not in worker.usage for a in pool.attempts
             )
-            if wanted.resumed or wanted.fresh or arriving:
+            if wanted.ready or wanted.fresh or arriving:
                 width = max(width, min(cards, suitable))
     return active, width
 
 
-def _hold(run: RunRecord, pool: PoolSnapshot) -> str:
-    """A trial that cannot save holds back the others, which would only meet the same full disk."""
+def _halt(run: RunRecord, pool: PoolSnapshot) -> str:
+    """Why the run starts nothing at all, if that is so."""
+    if run.set_aside:
+        return f"set aside: {run.set_aside}"
+    if run.paused:
+        cause = "after too many failures in a row" if run.paused == "failures" else "by request"
+        return f"paused {cause}; `tunequeue resume` goes on"
+    if run.cut_short:
+        return f"ending, as {CLOSED[run.closed]}"
+    # A trial that cannot save holds back the others, which would only meet the same full disk.
     own = {attempt.id for attempt in pool.attempts if attempt.run == run.id}
     for worker in pool.workers:
         for attempt, usage in worker.usage.items():

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from tunequeue.model import Attempt, History, Need, Record
+from tunequeue.model import Attempt, Need, Record, Result, TrialRecord
 
 MOST_LOSSES = 3
 _MOST_CRASHES = 2
@@ -27,7 +27,6 @@ EndingKind = Literal[
     "exhausted",  # these two come from a sampler that has no point to give, for good or for now
     "deferred",
 ]
-State = Literal["COMPLETE", "PRUNED", "FAIL"]
 
 _OUT_OF_MEMORY = (
     "cuda out of memory",  # PyTorch's allocator
@@ -79,7 +78,7 @@ class Ending(Record):
 
 
 class Circumstances(Record):
-    history: History = msgspec.field(default_factory=History)
+    trial: TrialRecord | None = None
     crowd: int = 1  # the most trials that were on its card at once
     had_neighbour: bool = False
     card_mib: int = 0
@@ -89,7 +88,7 @@ class Circumstances(Record):
 class Verdict(Record):
     """With no `state`, the trial goes on."""
 
-    state: State | None = None
+    state: Result | None = None
     outcome: str = ""
     failure: Literal["", "always", "until_one_completes"] = ""
     explanation: str = ""
@@ -110,6 +109,11 @@ def classify_error(descriptions: list[str], on_gpu: bool) -> EndingKind:
 
 
 def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
+    """Decide from how an attempt ended whether its trial has a result, or goes on, and with what needs.
+
+    What the objective did is final. What happened to it is tried again, up to a limit for each kind of mishap.
+    """
+    crashes, losses = (seen.trial.crashes, seen.trial.losses) if seen.trial else (0, 0)
     match ending.kind:
         case "complete":
             return Verdict("COMPLETE", "complete")
@@ -120,11 +124,11 @@ def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
         case "error" | "timeout":
             return Verdict("FAIL", ending.kind, "always", ending.message)
         case "crashed":
-            if seen.history.crashes + 1 < _MOST_CRASHES:
+            if crashes + 1 < _MOST_CRASHES:
                 return Verdict(count="crashes")
             return Verdict("FAIL", "crashed", "always", f"{ending.message}, for the second time")
         case "lost" | "gpu_fault":
-            if seen.history.losses + 1 < MOST_LOSSES:
+            if losses + 1 < MOST_LOSSES:
                 return Verdict(count="losses")
             reason = f"{MOST_LOSSES} workers or GPUs went down under it with no progress in between"
             return Verdict("FAIL", "crashed", "always", f"{reason}; the last time, {ending.message}")
@@ -138,7 +142,7 @@ def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
 
 def _judge_overflow(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
     alone = msgspec.structs.replace(attempt.need, alone=True)
-    if seen.history.overflows < _MOST_OVERFLOWS:
+    if not seen.trial or seen.trial.overflows < _MOST_OVERFLOWS:
         if attempt.share < 1 or seen.crowd > 1 or seen.had_neighbour:
             return Verdict(need=alone, count="overflows", crowd_limit=seen.crowd - 1 or None)
         if seen.largest_card_mib > seen.card_mib:

@@ -54,7 +54,7 @@ class _Backlog:
 
     run: RunRecord
     fresh_request: Request
-    resumed: list[int] = field(default_factory=list)
+    ready: list[int] = field(default_factory=list)
     fresh: int = 0
     held: float = 0  # GPUs, or CPU slots
     served: float = 0
@@ -63,7 +63,7 @@ class _Backlog:
     @property
     def place(self) -> tuple[int, bool, float, float]:
         """A trial that needs a card to itself goes before its equals, who would keep refilling the card."""
-        alone = bool(self.resumed) and self.run.waiting[self.resumed[0]].alone
+        alone = bool(self.ready) and self.run.ready[self.ready[0]].alone
         return -self.run.priority, not alone, round(self.held, 6), self.served
 
 
@@ -74,6 +74,11 @@ class _Reservation(NamedTuple):
 
 
 def plan(pool: PoolSnapshot, explain: bool = True) -> Plan:
+    """Decide from a snapshot which attempts start where, and which are preempted. `explain` adds the reasons.
+
+    One trial is placed at a time, for the run with the highest priority and, among equals, the fewest GPUs. A trial
+    that fits nowhere preempts lower priorities if that makes room, and else reserves the devices that it waits for.
+    """
     return _Planner(pool).plan(explain)
 
 
@@ -109,8 +114,7 @@ class _Planner:
             gpus = float(run.processes) if any(fit.has_labels(device, run.where) for device in sound) else 0.0
         wanted = demand(run, self._pool, self._under_way[run.study])
         self._plan.reasons[run.id] = Reason(wanted.reason, wanted.notable)
-        resumed = sorted(wanted.resumed, key=lambda number: not run.waiting[number].alone)
-        return _Backlog(run, Request(run, gpus, Evidence(run, running)), resumed, wanted.fresh, 0, run.served)
+        return _Backlog(run, Request(run, gpus, Evidence(run, running)), wanted.ready, wanted.fresh, 0, run.served)
 
     def _device_attempts(self) -> None:
         by_place = {(device.worker.id, device.card.uuid if device.card else ""): device for device in self._devices}
@@ -128,9 +132,7 @@ class _Planner:
 
     def plan(self, explain: bool) -> Plan:
         explained = set() if explain else set(self._backlogs)
-        while backlogs := [
-            backlog for backlog in self._backlogs.values() if backlog.resumed or self._has_fresh(backlog)
-        ]:
+        while backlogs := [backlog for backlog in self._backlogs.values() if backlog.ready or self._has_fresh(backlog)]:
             if len(self._plan.starts) >= _MOST_STARTS:
                 self._plan.reasons |= {backlog.run.id: Reason("its trials are being started") for backlog in backlogs}
                 self._plan.partial = True
@@ -156,24 +158,24 @@ class _Planner:
             if not making_room:
                 if request.number is None:
                     backlog.fresh = 0
-                if (
-                    explain or len(backlogs) > 1 or backlog.resumed or backlog.fresh
-                ):  # else nobody is left to hear of it
+                if explain or len(backlogs) > 1 or backlog.ready or backlog.fresh:  # else nobody is left to hear of it
                     self._reserve(backlog, request, obstacles)
         if explain:
             self._explain_idle()
         return self._plan
 
     def _has_fresh(self, backlog: _Backlog) -> bool:
-        return backlog.fresh > 0 and left_of_total(backlog.run, self._under_way[backlog.run.study]) > 0
+        return backlog.fresh > 0 and (
+            backlog.run.paused_trials > 0 or left_of_total(backlog.run, self._under_way[backlog.run.study]) > 0
+        )
 
     def _next_request(self, backlog: _Backlog) -> Request:
-        if not backlog.resumed:
+        if not backlog.ready:
             backlog.fresh -= 1
             return backlog.fresh_request
-        number = backlog.resumed.pop(0)
+        number = backlog.ready.pop(0)
         return Request(
-            backlog.run, backlog.fresh_request.gpus, backlog.fresh_request.evidence, backlog.run.waiting[number], number
+            backlog.run, backlog.fresh_request.gpus, backlog.fresh_request.evidence, backlog.run.ready[number], number
         )
 
     def _options(self, request: Request, earlier: _Candidates | None = None) -> _Candidates:

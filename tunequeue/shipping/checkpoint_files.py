@@ -5,12 +5,11 @@ import sys
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 from tunequeue.errors import ShippingError
+from tunequeue.model import CheckpointKind
 from tunequeue.shipping.pickling import Pickler, is_script_code
-
-CheckpointKind = Literal["object", "file", "folder"]
 
 
 class _StatePickler(Pickler):

@@ -1,30 +1,72 @@
-"""Committing, finding and deleting checkpoints. An attempt writes its own file, then moves a fenced pointer."""
+"""Committing, finding and deleting checkpoints. An attempt writes its own file, then moves a fenced pointer.
 
+A file ends with its own record, since Redis may lose the pointer to it.
+"""
+
+import contextlib
+import os
 import posixpath
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO
+
+import msgspec
 
 from tunequeue.errors import Preempted, ShippingError
-from tunequeue.model import Attempt, Checkpoint, Location, Record, RunRecord
+from tunequeue.model import Attempt, Checkpoint, Location, Record, RunRecord, TrialRecord
 from tunequeue.policy.retention import surplus
-from tunequeue.store import artifacts, catalog
+from tunequeue.store import artifacts, catalog, decoding, ops
 from tunequeue.store.client import Refused, Store, log, pieces
 
+_LENGTH_BYTES = 4
 
-class _Leftovers(Record):
-    checkpoints: dict[int, Checkpoint]
+
+class Saved(Record):
+    preempt: bool  # the attempt is to give up its slot
+    trial: TrialRecord | None = None
+
+
+class _StoredFiles(Record):
     keep: int
-    lent: set[int]  # parents whose children have yet to copy their checkpoints
+    lent: set[int]  # the sources of trials that have yet to copy their checkpoints
     litter: list[Location]
+    checkpoints: dict[int, Checkpoint] = {}
 
 
-def _leftovers(store: Store, study_id: int) -> _Leftovers:
-    return store.call("leftovers", study=study_id).read(_Leftovers)
+def _stored_files(store: Store, study_id: int) -> _StoredFiles:
+    reply = store.call("stored_files", study=study_id)
+    stored = reply.read(_StoredFiles)
+    for number, record in decoding.pairs(reply.raw):
+        stored.checkpoints |= {int(number): checkpoint for checkpoint in decoding.each([record], Checkpoint)}
+    return stored
+
+
+def _append_record(file: Path, checkpoint: Checkpoint) -> None:
+    record = msgspec.json.encode(checkpoint)
+    with file.open("ab") as opened:
+        opened.write(record + len(record).to_bytes(_LENGTH_BYTES))
+
+
+def _read_record(store: Store, study_id: int, location: Location) -> Checkpoint | None:
+    """None for a file that is still being written."""
+    with contextlib.suppress(FileNotFoundError, ValueError), artifacts.open_bytes(store, study_id, location) as file:
+        end = file.seek(0, os.SEEK_END) - _LENGTH_BYTES
+        file.seek(max(end, 0))
+        if (length := int.from_bytes(file.read())) <= min(end, 2**16):
+            file.seek(end - length)
+            return msgspec.json.decode(file.read(length), type=Checkpoint)
+    return None
+
+
+def copy_content(checkpoint: Checkpoint, source: IO[bytes], target: IO[bytes]) -> None:
+    """Copy a checkpoint's file without the record at its end."""
+    left = 2**63 if checkpoint.size is None else checkpoint.size
+    while block := source.read(min(left, 2**22)):
+        left -= target.write(block)
 
 
 def all_checkpoints(store: Store, study_id: int) -> dict[int, Checkpoint]:
-    return _leftovers(store, study_id).checkpoints
+    return _stored_files(store, study_id).checkpoints
 
 
 def commit(
@@ -35,8 +77,8 @@ def commit(
     file: Path,
     previous: Checkpoint | None,
     mark: tuple[int, str] | None = None,  # how far the journal must reach for the checkpoint to stand
-) -> bool:
-    """Store `file` as the trial's checkpoint. Returns whether the attempt is asked to give up its slot."""
+) -> Saved:
+    """Store `file` as the trial's checkpoint, and delete the one that it replaces."""
     location = checkpoint.location
     # Listed while we still own the trial, so that nothing here can be a later owner's.
     superseded = artifacts.siblings(location)
@@ -45,6 +87,7 @@ def commit(
     ):
         superseded += artifacts.siblings(previous.location)
     if location.place != "redis":
+        _append_record(file, checkpoint)
         artifacts.put(location, file)
     try:
         reply = store.call(
@@ -60,7 +103,7 @@ def commit(
     except Refused as refusal:
         artifacts.delete(location)
         if refusal.why == "fenced":
-            raise Preempted("this attempt no longer owns its trial") from None
+            raise Preempted(ops.FENCED) from None
         if refusal.why == "rewound":
             raise Preempted("Redis has lost writes that this checkpoint rests on") from None
         raise ShippingError(
@@ -68,29 +111,23 @@ def commit(
             "Give artifacts= a place that all hosts reach, or lower keep_checkpoints."
         ) from None
     _delete(superseded)
-    return bool(reply.fields["preempt"])
+    return reply.read(Saved)
 
 
-def locate(checkpoint: Checkpoint) -> Location | None:
-    """Where its bytes are, if this host can reach them.
+def locate(store: Store, study_id: int, checkpoint: Checkpoint) -> Checkpoint | None:
+    """The checkpoint, if this host can reach its bytes.
 
     If Redis has lost its latest writes, it points at a file that a later save has replaced. That one serves.
     """
-    pointed = checkpoint.location
-    if artifacts.exists(pointed):
-        return pointed
-    writer = posixpath.basename(pointed.path).partition("-")[0]
-    later = [
-        location
-        for location in artifacts.siblings(pointed)
-        if posixpath.basename(location.path).startswith(writer)
-        and location.path > pointed.path
-        and not location.path.endswith(artifacts.PARTIAL)
-    ]
-    return later[-1] if later else None
+    if artifacts.exists(checkpoint.location):
+        return checkpoint
+    others = [_read_record(store, study_id, location) for location in artifacts.siblings(checkpoint.location)]
+    later = [c for c in others if c and c.attempt == checkpoint.attempt and c.serial > checkpoint.serial]
+    whole = [other for other in later if artifacts.exists(other.location)]  # not a draft that was never put in place
+    return max(whole, key=lambda other: other.serial, default=None)
 
 
-def fetch(store: Store, study_id: int, number: int) -> tuple[Literal["object", "file", "folder"], IO[bytes]]:
+def fetch(store: Store, study_id: int, number: int) -> tuple[Checkpoint, IO[bytes]]:
     """A trial's checkpoint, open for reading."""
     kept = all_checkpoints(store, study_id)
     if number not in kept:
@@ -100,9 +137,9 @@ def fetch(store: Store, study_id: int, number: int) -> tuple[Literal["object", "
         raise KeyError(
             f"Trial {number} has no checkpoint: it saved none, or is not among the keep_checkpoints best. {others}"
         )
-    location = locate(kept[number]) or kept[number].location
+    found = locate(store, study_id, kept[number]) or kept[number]
     try:
-        return kept[number].kind, artifacts.open_bytes(store, study_id, location)
+        return found, artifacts.open_bytes(store, study_id, found.location)
     except FileNotFoundError as error:
         raise ShippingError(
             f"Trial {number}'s checkpoint cannot be read here: {error}. Try where the script ran."
@@ -111,32 +148,34 @@ def fetch(store: Store, study_id: int, number: int) -> tuple[Literal["object", "
 
 def _delete(locations: Iterable[Location]) -> bool:
     try:
-        return all([artifacts.delete(location) for location in locations])  # noqa: C419 (each must be tried)
+        deleted = [artifacts.delete(location) for location in locations]
+        return all(deleted)
     except Exception as error:  # any filesystem's errors; what stays is tried again the next time
         log.warning("tunequeue could not delete a file that is no longer needed: %s", error)
         return False
 
 
 def _with_siblings(location: Location) -> Iterable[Location]:
+    """Lazily, so that `_delete` meets an error in listing them."""
     yield from artifacts.siblings(location) or [location]
 
 
-def _remove(store: Store, study_id: int, leftovers: _Leftovers, numbers: Iterable[int]) -> None:
-    gone = [n for n in numbers if _delete(_with_siblings(leftovers.checkpoints[n].location))]
-    litter = {location.path: True for location in leftovers.litter if _delete([location])}
+def _remove(store: Store, study_id: int, stored: _StoredFiles, numbers: Iterable[int]) -> None:
+    gone = [n for n in numbers if _delete(_with_siblings(stored.checkpoints[n].location))]
+    litter = {location.path: True for location in stored.litter if _delete([location])}
     if gone or litter:
         store.call("forget", study=study_id, checkpoints=gone, litter=litter)
 
 
 def collect(store: Store, study_id: int) -> None:
     """Delete ended runs' packages, and the checkpoints of finished trials that are not among the best."""
-    leftovers = _leftovers(store, study_id)
+    stored = _stored_files(store, study_id)
     numbers = []
-    if leftovers.checkpoints:
-        numbers = surplus(leftovers.checkpoints, catalog.by_id(store, study_id).signs, leftovers.keep)
-    _remove(store, study_id, leftovers, [number for number in numbers if number not in leftovers.lent])
+    if stored.checkpoints:
+        numbers = surplus(stored.checkpoints, catalog.by_id(store, study_id).signs, stored.keep)
+    _remove(store, study_id, stored, [number for number in numbers if number not in stored.lent])
 
 
 def delete_all(store: Store, study_id: int) -> None:
-    leftovers = _leftovers(store, study_id)
-    _remove(store, study_id, leftovers, leftovers.checkpoints)
+    stored = _stored_files(store, study_id)
+    _remove(store, study_id, stored, stored.checkpoints)

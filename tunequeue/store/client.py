@@ -1,10 +1,9 @@
-"""The connection to a pool's Redis: one script for all operations, and patience when it is away."""
+"""The connection to a pool's Redis: one script for all operations, and retries while it is away."""
 
 import contextlib
 import copy
 import functools
 import logging
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +14,11 @@ import msgspec
 import redis
 from redis.maint_notifications import MaintNotificationsConfig
 
-from tunequeue.errors import OptionError, PoolError
-from tunequeue.util.text import duration, without_login, without_password
+from tunequeue.errors import PoolError, Unavailable
+from tunequeue.model import Worker
+from tunequeue.util import processes
+from tunequeue.util.outage import RETRY_SECONDS, Outage
+from tunequeue.util.text import without_login, without_password
 from tunequeue.version import __version__
 
 T = TypeVar("T")
@@ -24,25 +26,20 @@ log = logging.getLogger("tunequeue")
 
 ACL_RULES = "~tunequeue:* ~rq:* &tunequeue:* +@all -@dangerous +info"
 _OLDEST_REDIS = (6, 2)
-_LUA_FILES = (
-    "records",
-    "trials",
-    "studies",
-    "shared",
-    "population",
-    "runs",
-    "gangs",
-    "attempts",
-    "workers",
-    "outputs",
-    "main",
-)
+_LUA_FILES = "records entries trials studies shared runs schedule gangs attempts workers outputs migrate main"
 _PIECE_BYTES = 2**20  # each piece gets its own socket timeout, so a slow network can still carry a large value
-_RETRY_SECONDS = 0.25
 
 
-class Unavailable(PoolError):
-    """Redis cannot take this now, and may later."""
+class OlderWorkers(PoolError):
+    """The pool cannot be migrated yet."""
+
+    def __init__(self, pool: str, workers: list[Worker]) -> None:
+        self.workers = workers
+        names = ", ".join(f"{worker.name} (pid {worker.process.pid} on {worker.host})" for worker in workers)
+        super().__init__(
+            f"{pool} has an older format, which cannot be upgraded while workers of an older tunequeue use it: {names}",
+            step="Stop them with SIGTERM, or with `tunequeue down` for a local pool. Upgrade there, and try again.",
+        )
 
 
 class Refused(Exception):
@@ -55,7 +52,7 @@ class Refused(Exception):
 
 class Reply(NamedTuple):
     json: bytes
-    raw: list[bytes]
+    raw: list[Any]
 
     def read(self, kind: type[T]) -> T:
         return msgspec.json.decode(self.json, type=kind)
@@ -63,14 +60,6 @@ class Reply(NamedTuple):
     @property
     def fields(self) -> dict[str, Any]:
         return msgspec.json.decode(self.json) or {}
-
-
-def outage_seconds() -> float:
-    setting = os.environ.get("TUNEQUEUE_OUTAGE_SECONDS") or "3600"
-    try:
-        return float(setting)
-    except ValueError:
-        raise OptionError(f"TUNEQUEUE_OUTAGE_SECONDS is {setting!r}. Give a number of seconds.") from None
 
 
 def pieces(data: bytes) -> list[memoryview]:
@@ -81,7 +70,7 @@ def pieces(data: bytes) -> list[memoryview]:
 @functools.cache
 def _lua() -> str:
     folder = resources.files("tunequeue.store") / "lua"
-    return "\n".join((folder / f"{name}.lua").read_text() for name in _LUA_FILES)
+    return "\n".join((folder / f"{name}.lua").read_text() for name in _LUA_FILES.split())
 
 
 def open_client(url: str) -> redis.Redis:
@@ -97,7 +86,7 @@ def open_client(url: str) -> redis.Redis:
 
 
 class Store:
-    """Every operation is safe to repeat, so a patient link repeats it until Redis answers."""
+    """Every operation is safe to repeat, so a store that `retries` repeats it until Redis answers."""
 
     def __init__(self, url: str, revive: Callable[[], None] | None = None, client: redis.Redis | None = None):
         self.url = url
@@ -124,74 +113,74 @@ class Store:
         try:
             version = self.no_retry().with_retry(lambda: str(self.client.info("server")["redis_version"]))
         except Unavailable as error:
-            raise Unavailable(f"{error}. {_advice(self.url, str(error))}") from None
+            raise Unavailable(error.cause, step=error.step or _advice(self.url, error.cause)) from None
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
-            raise PoolError(f"{self.name} is version {version}. Use Redis 6.2 or later, or Valkey.")
+            raise PoolError(f"{self.name} is version {version}", step="Use Redis 6.2 or later, or Valkey.")
         self.call("ping")
 
     def call(self, op: str, raw: Sequence[bytes | memoryview] = (), /, **args: object) -> Reply:
+        """Run one operation of lua/, after migrating a pool of an older format. Raises `Refused` if it declines."""
         json = msgspec.json.encode({name: value for name, value in args.items() if value is not None})
-        first, *rest = self.with_retry(lambda: self._script(args=[op, json, *raw]))
-        reply = Reply(first, rest)
-        if b'"refused"' in first[:80] and isinstance(reply.fields, dict) and (why := reply.fields.get("refused")):
-            if why == "newer_format":
-                raise PoolError(
-                    f"{self.name} holds studies in format {reply.fields['stored']}, and tunequeue {__version__} "
-                    f"reads up to format {reply.fields['known']}. Upgrade tunequeue here."
-                )
-            raise Refused(why)
+        refusal, answer, *rest = self.with_retry(lambda: self._script(args=[op, json, *raw]))
+        reply = Reply(answer, rest[0] if rest else [])
+        if refusal == b"older_format":
+            self._migrate()
+            return self.call(op, raw, **args)
+        if refusal == b"newer_format":
+            raise PoolError(
+                f"{self.name} holds studies in format {reply.fields['stored']}, and tunequeue {__version__} "
+                f"reads up to format {reply.fields['known']}",
+                step="Upgrade tunequeue here.",
+            )
+        if refusal:
+            raise Refused(refusal.decode())
         return reply
 
-    def with_retry(self, action: Callable[[], T]) -> T:
-        """Run something that uses `client`, with this link's patience and its messages."""
-        began: float | None = None
-        while True:
-            try:
-                result = action()
-            except redis.RedisError as error:
-                trouble = self._describe(error)
-            else:
-                if began is not None:
-                    self.on_trouble("")
-                return result
-            if self._revive:
-                self._revive()
-            if not self.retries:
-                raise Unavailable(trouble)
-            if began is None:
-                began = time.monotonic()
-                self.on_trouble(trouble)
-            if time.monotonic() - began > outage_seconds():
-                raise Unavailable(
-                    f"{trouble}, and {duration(outage_seconds())} of waiting did not mend it. "
-                    "Once it is mended, run the script again: unfinished trials go on from their checkpoints."
-                )
-            time.sleep(_RETRY_SECONDS)
+    def _migrate(self) -> None:
+        """Bring the stored format up to date, unless a worker that knows only the older one is live."""
+        known_dead: dict[str, bool] = {}
+        while records := self.call("migrate", known_dead=known_dead).raw:
+            workers = [msgspec.json.decode(record, type=Worker) for record in records]
+            if live := [worker for worker in workers if not processes.known_dead(worker.process)]:
+                raise OlderWorkers(self.name, live)
+            known_dead |= {worker.id: True for worker in workers}
 
-    def _describe(self, error: redis.RedisError) -> str:
-        """Words for trouble that can pass. Other trouble is raised."""
+    def with_retry(self, action: Callable[[], T]) -> T:
+        """Run something that uses `client`, and sit out an outage if this store `retries`."""
+
+        def once() -> T:
+            try:
+                return action()
+            except redis.RedisError as error:
+                trouble = self._explain(error)
+            if self._revive and isinstance(trouble, Unavailable):
+                self._revive()
+            raise trouble
+
+        return Outage(self.on_trouble).sit_out(once) if self.retries else once()
+
+    def _explain(self, error: redis.RedisError) -> PoolError:
+        """Our error for Redis's: `Unavailable` if the trouble can pass."""
         text = without_password(str(error))
         if isinstance(error, redis.AuthenticationError) or "NOAUTH" in text or "WRONGPASS" in text:
-            raise PoolError(
-                f"{self.name} wants a password, and none was given or it is wrong. "
-                "Give it with --password-file or TUNEQUEUE_PASSWORD_FILE, and an ACL user's name as in redis://USER@HOST."
-            ) from None
-        if (
-            isinstance(error, redis.exceptions.NoPermissionError)
-            or "user executing the script" in text
-            or "ACL failure" in text
+            return PoolError(
+                f"{self.name} wants a password, and none was given or it is wrong",
+                step="Give it with --password-file or TUNEQUEUE_PASSWORD_FILE, "
+                "and an ACL user's name as in redis://USER@HOST.",
+            )
+        answered = f"{self.name} answered: {text.rstrip('.')}"
+        if isinstance(error, redis.exceptions.NoPermissionError) or re.search(
+            "user executing the script|ACL failure", text
         ):
-            raise PoolError(
-                f"{self.name} answered: {text.rstrip('.')}. Give this user the rights `{ACL_RULES}`."
-            ) from None
+            return PoolError(answered, step=f"Give this user the rights `{ACL_RULES}`.")
         if isinstance(error, redis.exceptions.OutOfMemoryError) or "OOM command" in text:
-            return f"{self.name} is full; raise its maxmemory, or free some with `tunequeue delete`"
+            return Unavailable(f"{self.name} is full", step="raise its maxmemory, or free some with `tunequeue delete`")
         if "MISCONF" in text:
-            return f"{self.name} cannot write to its disk, which may be full; make room there"
+            return Unavailable(f"{self.name} cannot write to its disk, which may be full", step="make room there")
         passing = redis.ConnectionError | redis.TimeoutError | redis.ReadOnlyError
         if isinstance(error, passing) or any(word in text for word in ("BUSY ", "READONLY", "MASTERDOWN")):
-            return f"{self.name} does not answer ({text.rstrip('.')})"
-        raise PoolError(f"{self.name} answered: {text}. Check the URL, and that this user may run scripts.")
+            return Unavailable(f"{self.name} does not answer ({text.rstrip('.')})")
+        return PoolError(answered, step="Check the URL, and that this user may run scripts.")
 
     def wake(self, channel: str, client: redis.Redis | None = None) -> None:
         (client or self.client).publish(f"tunequeue:wake:{channel}", "")
@@ -210,7 +199,7 @@ class Store:
                     woken.add(message["channel"].decode().removeprefix("tunequeue:wake:"))
             except redis.RedisError:
                 listener.reset()
-                time.sleep(min(seconds, _RETRY_SECONDS))
+                time.sleep(min(seconds, RETRY_SECONDS))
             return woken
 
         try:

@@ -1,43 +1,101 @@
-"""The operations on runs, attempts and workers. The rules that they follow are in lua/."""
+"""One typed function for each operation on runs, trials, attempts and workers. Their rules are in lua/."""
 
 import contextlib
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from tunequeue.errors import OptionError, Preempted, Released
-from tunequeue.model import Attempt, Checkpoint, GpuRequest, History, PoolSnapshot, Record, RunRecord, Usage, Worker
+from tunequeue.model import (
+    PROTOCOL,
+    Attempt,
+    Checkpoint,
+    GpuRequest,
+    Outputs,
+    PoolSnapshot,
+    Record,
+    RunRecord,
+    TrialRecord,
+    Usage,
+    Worker,
+)
 from tunequeue.policy.gangs import RankInfo, weight
 from tunequeue.policy.outcomes import Ending, Verdict
-from tunequeue.schedulers.pbt.decisions import Fate, Regrouping
+from tunequeue.store import decoding
 from tunequeue.store.client import Refused, Store, pieces
 
 Action = Literal["acknowledge", "unshared", "note", "pause", "resume", "close", "stop", "interrupt"]
 _LONGEST_ERROR = 8000
+FENCED = "this attempt no longer owns its trial"
 
 
 class Claim(Record):
-    number: int
-    tries: int
-    seed: int
-    old_code: str = ""  # what it last ran with, if that differs
-    checkpoint: Checkpoint | None = None
-    parent: int | None = None  # whose checkpoint that is, if not its own
+    trial: TrialRecord
+    checkpoint: Checkpoint | None = None  # its source's if it has one, else its own
+    earlier_outputs: Outputs | None = None
 
 
-class Meeting(Record):
+class PauseStatus(Record):
+    trial: TrialRecord
+    seen: bool  # by its scheduler
+    slot_wanted: bool  # for another trial of the run
+    preempt: bool
+
+
+class Changes(Record):
     run: RunRecord
-    fate: Fate | None
-    leave: bool
+    events: dict[int, int]  # by trial: how often it has changed
+    now: float
+    trials: list[TrialRecord] = []
 
 
-class RunProgress(Record):
+class RunProgress(NamedTuple):
     run: RunRecord
     finished: list[int]
 
 
+# The pool.
+
+
 def snapshot(store: Store) -> PoolSnapshot:
-    return store.call("snapshot").read(PoolSnapshot)
+    return decoding.pool(store.call("snapshot"))
+
+
+def ping(store: Store) -> None:
+    store.call("ping")
+
+
+def try_writing(store: Store) -> None:
+    """Fails as a trial's write would, when Redis or its disk is full."""
+    store.call("try_writing")
+
+
+def drain(store: Store, targets: Sequence[str], drained: bool) -> None:
+    store.call("drain", targets=targets, drained=drained)
+
+
+def heartbeat(store: Store, worker: Worker, news: bool = False) -> PoolSnapshot:
+    """Renew the worker's lease. Returns the pool with no workers, and with only its own attempts."""
+    raw = [msgspec.json.encode(worker)]
+    return decoding.pool(store.call("heartbeat", raw, worker=worker.id, lost_after=worker.lost_after, news=news))
+
+
+def remove_worker(store: Store, worker_id: str, how: Literal["lost", "left"], if_lapsed: bool = False) -> bool:
+    return bool(store.call("remove_worker", worker=worker_id, how=how, if_lapsed=if_lapsed).fields["removed"])
+
+
+def acquire_dispatcher_lease(store: Store, worker_id: str, round_id: str) -> PoolSnapshot | None:
+    """The snapshot for a round of dispatching, or None if another worker holds the lease."""
+    try:
+        return decoding.pool(
+            store.call("acquire_dispatcher_lease", worker=worker_id, round=round_id, protocol=PROTOCOL)
+        )
+    except Refused:
+        return None
+
+
+# Runs.
 
 
 def submit(store: Store, run: RunRecord, package: bytes = b"") -> None:
@@ -50,11 +108,12 @@ def submit(store: Store, run: RunRecord, package: bytes = b"") -> None:
 def watch(store: Store, run: RunRecord, seen: int = 0) -> RunProgress | None:
     """The run, and the trials that it finished after the first `seen`. None if Redis has lost it."""
     try:
-        return store.call("watch", study=run.study, run=run.id, seen=seen).read(RunProgress)
+        reply = store.call("watch", study=run.study, run=run.id, seen=seen)
     except Refused as refusal:
         if refusal.why == "no_study":
             raise KeyError(f"The study {run.study_name!r} is gone: deleted, or lost with Redis's data.") from None
         return None
+    return RunProgress(decoding.run(run.id, reply.raw[0]), reply.read(list[int]))
 
 
 def current_record(store: Store, run: RunRecord) -> RunRecord:
@@ -62,12 +121,30 @@ def current_record(store: Store, run: RunRecord) -> RunRecord:
     return watched.run if watched else run
 
 
+def unplaced(store: Store, run: RunRecord) -> tuple[list[int], list[int]]:
+    """The numbers of the run's ready trials, and of its paused ones that have no attempt."""
+    ready, paused = store.call("unplaced", run={"study": run.study, "id": run.id}).raw
+    return sorted(map(int, ready)), sorted(map(int, paused))
+
+
 def latest_failure(store: Store, run: RunRecord) -> Ending:
-    return msgspec.json.decode(store.call("run_error", study=run.study, run=run.id).raw[0], type=Ending)
+    return msgspec.json.decode(store.call("run_error", run={"study": run.study, "id": run.id}).raw[0], type=Ending)
 
 
 def steer(store: Store, run_id: str, action: Action, **details: object) -> None:
     store.call("steer", run=run_id, action=action, **details)
+
+
+def fail_run(store: Store, run_id: str, ending: Ending) -> None:
+    """Halt a run for a fault that is no trial's. Its caller raises `ending`."""
+    steer(store, run_id, "close", why="failed", error=msgspec.json.encode(ending).decode())
+
+
+def caller_heartbeat(store: Store, run_id: str) -> None:
+    store.call("caller_heartbeat", run=run_id)
+
+
+# Trials and schedulers.
 
 
 def stop_trial(store: Store, study_id: int, number: int) -> None:
@@ -78,21 +155,38 @@ def stop_trial(store: Store, study_id: int, number: int) -> None:
         raise OptionError(f"Trial {number} {state}. `tunequeue trials` lists them.") from None
 
 
-def heartbeat(store: Store, worker: Worker, news: bool = False) -> PoolSnapshot:
-    raw = [msgspec.json.encode(worker)]
-    return store.call("heartbeat", raw, worker=worker.id, lost_after=worker.lost_after, news=news).read(PoolSnapshot)
+def trial_of(store: Store, attempt_id: str) -> TrialRecord | None:
+    return next(iter(decoding.each(store.call("trial_of", attempt=attempt_id).raw, TrialRecord)), None)
 
 
-def remove_worker(store: Store, worker_id: str, how: Literal["lost", "left"], if_lapsed: bool = False) -> bool:
-    return bool(store.call("remove_worker", worker=worker_id, how=how, if_lapsed=if_lapsed).fields["removed"])
-
-
-def acquire_dispatcher_lease(store: Store, worker_id: str, round_id: str) -> PoolSnapshot | None:
-    """The snapshot for a round of dispatching, or None if another worker holds the lease."""
+def pause_trial(store: Store, attempt: Attempt, steps: int, value: str) -> PauseStatus:
     try:
-        return store.call("acquire_dispatcher_lease", worker=worker_id, round=round_id).read(PoolSnapshot)
+        reply = store.call("pause_trial", attempt=attempt.id, number=attempt.number, steps=steps, value=value)
+    except Refused:
+        raise Preempted(FENCED) from None
+    return reply.read(PauseStatus)
+
+
+def read_changes(store: Store, run: RunRecord, version: str | None) -> Changes | None:
+    """The trials that have changed since the decisions named `version`, or all if others have followed those."""
+    try:
+        reply = store.call("read_changes", run=run.id, version=version)
     except Refused:
         return None
+    return msgspec.structs.replace(reply.read(Changes), trials=decoding.each(reply.raw, TrialRecord))
+
+
+def apply_decisions(store: Store, seen: Changes, version: str, revisions: dict[int, int], decisions: Record) -> bool:
+    """Returns False, with nothing changed, if the run or a trial in `revisions` is no longer as it was `seen`."""
+    view = {"run": seen.run.id, "seen_version": seen.run.version, "events": seen.events, "revisions": revisions}
+    try:
+        store.call("apply_decisions", version=version, decisions=decisions, **view)
+    except Refused:
+        return False
+    return True
+
+
+# Attempts.
 
 
 def dispatch(
@@ -117,32 +211,23 @@ def join_gang(store: Store, attempt: Attempt, own: RankInfo) -> list[RankInfo]:
 
 
 def claim(
-    store: Store, attempt: Attempt, claim_id: str, host: str, may_create: bool = True, cards: list[str] | None = None
+    store: Store,
+    attempt: Attempt,
+    claim_id: str,
+    outputs: Outputs,
+    may_create: bool = True,
+    roster: Sequence[RankInfo] = (),
 ) -> Claim | None:
-    """None if no trial is waiting and none may be made. `cards` are a whole gang's."""
-    gpus = msgspec.json.encode(cards or attempt.cards).decode()  # as text, since Lua has no empty list
+    """Give the attempt its trial, whose folder is to lie below `outputs`. None if none waits and none may be made."""
+    hosts = ",".join(dict.fromkeys(rank.host for rank in roster)) or outputs.host
+    cards = [card for rank in roster for card in rank.cards] or attempt.cards
+    where = {"outputs": outputs, "hosts": hosts, "gpus": msgspec.json.encode(cards).decode()}  # Lua has no empty list
     try:
-        reply = store.call("claim", attempt=attempt.id, claim=claim_id, host=host, gpus=gpus, may_create=may_create)
+        return store.call("claim", attempt=attempt.id, claim=claim_id, may_create=may_create, **where).read(Claim)
     except Refused as refusal:
         if refusal.why == "nothing_waiting":
             return None
         raise Preempted("the run no longer wants this attempt") from None
-    return reply.read(Claim)
-
-
-def arrive(store: Store, attempt: Attempt, round: int, value: str) -> Meeting:
-    try:
-        return store.call("arrive", attempt=attempt.id, number=attempt.number, round=round, value=value).read(Meeting)
-    except Refused:
-        raise Preempted("this attempt no longer owns its trial") from None
-
-
-def regroup(store: Store, run: RunRecord, decided: Regrouping) -> None:
-    store.call("regroup", run=run.id, meeting=run.meetings, **decided._asdict())
-
-
-def history(store: Store, attempt_id: str) -> History:
-    return msgspec.convert(store.call("history", attempt=attempt_id).fields, History)
 
 
 def finish(store: Store, attempt: Attempt, ending: Ending, verdict: Verdict, usage: Usage | None = None) -> bool:
@@ -151,7 +236,8 @@ def finish(store: Store, attempt: Attempt, ending: Ending, verdict: Verdict, usa
     attrs: dict[str, object] = {"peak_gpu_mib": usage.gpu_mib} if usage.gpu_mib else {}
     if verdict.explanation:
         ending = msgspec.structs.replace(ending, message=verdict.explanation)
-        attrs["error"] = f"{ending.message[:_LONGEST_ERROR]}\n\n{ending.traceback[-_LONGEST_ERROR:]}".strip()
+        verdict = msgspec.structs.replace(verdict, explanation=ending.message[:_LONGEST_ERROR])
+        attrs["error"] = f"{verdict.explanation}\n\n{ending.traceback[-_LONGEST_ERROR:]}".strip()
     telling = usage.warm or ending.kind in ("complete", "pruned")
     with contextlib.suppress(Refused):
         reply = store.call(

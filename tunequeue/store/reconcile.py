@@ -1,20 +1,20 @@
-"""Clearing up after workers and callers that have gone, and regrouping populations. Anyone may do this, at any time."""
-
-import contextlib
+"""Clearing up after workers and callers that have gone. Anyone may do this, at any time."""
 
 from tunequeue.model import PoolSnapshot, RunRecord
 from tunequeue.policy.demand import serves, timed_out
 from tunequeue.policy.outcomes import Circumstances, Ending, judge
-from tunequeue.schedulers.pbt.decisions import regroup
 from tunequeue.store import ops
-from tunequeue.store.client import Store, Unavailable, log
+from tunequeue.store.client import Store, log
 from tunequeue.util import processes
 
 
 def reconcile(store: Store, pool: PoolSnapshot | None = None) -> PoolSnapshot:
-    """Returns the pool as it is afterwards: the same object if there was nothing to do."""
+    """Remove lost workers, finish their attempts, and end runs whose caller or time is gone.
+
+    Returns the pool as it is afterwards: the same object if there was nothing to do.
+    """
     pool = pool or ops.snapshot(store)
-    for step in (_remove_lost_workers, _finish_orphans, _end_runs, _regroup):
+    for step in (_remove_lost_workers, _finish_orphans, _end_runs):
         if step(store, pool):
             pool = ops.snapshot(store)
     return pool
@@ -30,6 +30,8 @@ def _remove_lost_workers(store: Store, pool: PoolSnapshot) -> bool:
             log.info("Worker %s is lost. Its trials go on elsewhere.", worker.name)
             delete_queues(store, worker)
             acted = True
+    for id in set(pool.expired).difference(worker.id for worker in pool.workers):  # its record is unreadable
+        acted |= ops.remove_worker(store, id, "lost", if_lapsed=True)
     return acted
 
 
@@ -37,7 +39,7 @@ def _finish_orphans(store: Store, pool: PoolSnapshot) -> bool:
     orphans = [attempt for attempt in pool.attempts if attempt.orphaned]
     for attempt in orphans:
         ending = Ending("lost", "its worker was lost") if attempt.revoked == "lost" else Ending("interrupted")
-        seen = Circumstances(history=ops.history(store, attempt.id))
+        seen = Circumstances(trial=ops.trial_of(store, attempt.id))
         ops.finish(store, attempt, ending, judge(ending, attempt, seen))
     return bool(orphans)
 
@@ -52,21 +54,6 @@ def _end_runs(store: Store, pool: PoolSnapshot) -> bool:
         elif timed_out(run, pool) and not run.closed:
             ops.steer(store, run.id, "close", why="timeout")
             acted = True
-    return acted
-
-
-def _regroup(store: Store, pool: PoolSnapshot) -> bool:
-    acted = False
-    for run in pool.runs:
-        goes_on = run.closed not in ("stopped", "interrupted", "failed")
-        if (
-            run.scheduler
-            and goes_on
-            and (decided := regroup(run.scheduler, run.members, run.maximize, run.seed, bool(run.closed)))
-        ):
-            with contextlib.suppress(Unavailable):  # a full Redis holds the run, and must not stop the clearing up
-                ops.regroup(store.no_retry(), run, decided)
-                acted = True
     return acted
 
 

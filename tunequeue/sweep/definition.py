@@ -99,8 +99,7 @@ def _options(data: dict[str, Any]) -> dict[str, Any]:
     try:
         check_options(options)
     except OptionError as error:
-        named = [word for word in re.findall(r"\w+", str(error)) if word in options]
-        raise Mistake(tuple(named[:1]), str(error)) from None
+        raise Mistake((error.option,) if error.option in options else (), str(error)) from None
     return options
 
 

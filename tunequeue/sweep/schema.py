@@ -136,7 +136,7 @@ def _json_types(annotation: Any) -> list[str]:
     return [_JSON_TYPES[origin]] if origin in _JSON_TYPES else []
 
 
-_ARGUMENTS = {"n_trials": int, "timeout": float, "n_jobs": int, **Options.__annotations__}
+_ARGUMENTS = {"n_trials": int, "timeout": float, "n_jobs": int, **typing.get_type_hints(Options)}
 OPTIONS = {name: kinds for name, annotation in _ARGUMENTS.items() if (kinds := _json_types(annotation))}
 _PYTHON_ONLY = {"catch", "callbacks", "gc_after_trial", "show_progress_bar", *_ARGUMENTS} - set(OPTIONS)
 

@@ -14,23 +14,24 @@ from typing import Any
 
 import numpy
 import optuna
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
-from tunequeue.errors import Preempted
+from tunequeue.errors import Preempted, Unavailable
 from tunequeue.forkserver.protocol import Assignment, Channel, Claimed, Reported, Waiting
-from tunequeue.model import Attempt
+from tunequeue.model import Attempt, Outputs, TrialRecord
 from tunequeue.optuna_ext import advice, exhaustion, private
 from tunequeue.optuna_ext.in_trial import RunningTrial, TrialStudy
-from tunequeue.optuna_ext.journal import Fence
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
+from tunequeue.policy.gangs import RankInfo
 from tunequeue.policy.outcomes import Ending
-from tunequeue.schedulers.pbt.member import Concluded, Evolution, Unfit, inherit_params
+from tunequeue.schedulers.hooks import Completed, Unfit, hooks_for
 from tunequeue.store import checkpoints, ops
-from tunequeue.store.client import Refused, Unavailable
+from tunequeue.store.client import Refused
+from tunequeue.store.studies import Fence
 from tunequeue.trial import context, endings, resources
+from tunequeue.trial.pausing import pause
 from tunequeue.trial.runtime import RunRuntime
-from tunequeue.trial.saving import Saver, last_report_before
-from tunequeue.util.text import nearest
+from tunequeue.trial.saving import Saver
 
 _REPORT_INTERVAL = 0.05
 
@@ -39,14 +40,16 @@ class TrialAttempt:
     def __init__(self, runtime: RunRuntime, channel: Channel, study: TrialStudy, assignment: Assignment) -> None:
         self._runtime, self._channel, self._study = runtime, channel, study
         self._attempt = assignment.attempt
-        self._hosts, self._cards = runtime.spec.host, self._attempt.cards
-        self._last_report, self._advised = 0.0, False
-        scheduler = runtime.run.scheduler
-        self._evolution = scheduler and Evolution(runtime, channel, self._attempt, scheduler)
+        self._roster: Sequence[RankInfo] = ()
+        self._last_report, self._advised, self._loaded = 0.0, False, False
         self._resumed_at: tuple[int, float] | None = None
         self.current: context.Current
 
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
+        """Claim a trial, go back to its checkpoint, and call the objective. Returns how that ended, and never raises.
+
+        The result is not stored here: the worker commits it once this process and all below it are gone.
+        """
         runtime, on_gpu = self._runtime, bool(self._attempt.cards)
         runtime.journal.set_fence(None)
         try:
@@ -63,71 +66,85 @@ class TrialAttempt:
         return ending
 
     def _begin(self) -> Ending | None:
+        """Claim the trial and make it ready for the objective. Returns an ending if it cannot begin."""
         runtime, study, attempt = self._runtime, self._study, self._attempt
         private.forget_cached_trials(study)
         for shared in study._shared:
             shared.refresh()
         with study._lock_for_hooks():
             shortage = exhaustion.shortage(study) if attempt.number is None else None
-            claim = ops.claim(runtime.store, attempt, os.urandom(6).hex(), self._hosts, not shortage, self._cards)
+            outputs = Outputs(runtime.spec.host, endings.storable(str(runtime.outputs_root())))
+            claim = ops.claim(runtime.store, attempt, os.urandom(6).hex(), outputs, not shortage, self._roster)
             if claim is None:
                 return Ending(shortage or "deferred")
-            self._claim, attempt.number, checkpoint = claim, claim.number, claim.checkpoint
-            self._channel.send(Claimed(claim.number, checkpoint.spent if checkpoint and claim.parent is None else 0))
-            runtime.journal.set_fence(Fence(attempt.id, claim.number))
-            runtime.storage.trial_id = runtime.run.study * TRIALS_PER_STUDY + claim.number
-            if runtime.run.scheduler and claim.parent is not None:
-                inherit_params(runtime, runtime.run.scheduler, claim.parent, f"{claim.seed}:{claim.number}")
+            self._claim, record = claim, claim.trial
+            attempt.number = record.number
+            self._channel.send(
+                Claimed(record.number, claim.checkpoint.spent if claim.checkpoint and not record.source else 0)
+            )
+            runtime.journal.set_fence(Fence(attempt.id, record.number))
+            runtime.storage.trial_id = runtime.run.study * TRIALS_PER_STUDY + record.number
+            self._hooks = hooks_for(runtime.run)(runtime.run, record, self._study_trials, self._note)
+            if params := self._hooks.fixed_params():
+                runtime.storage.set_trial_system_attr(runtime.storage.trial_id, "fixed_params", params)
             self._trial = RunningTrial(study, runtime.storage.trial_id, self)
-
         if not self._resume(claim):
             return Ending("unreachable_checkpoint")
-        self.current = describe(runtime, attempt, claim)
+        self.current = describe(runtime, attempt, record)
         if attempt.cards and self.current.device == "cpu":
             self._note("torch", f"torch on {runtime.spec.host} is built without CUDA: trials train on the CPU there.")
-        seed_generators(claim.seed)
+        seed_generators(record.seed)
         return None
 
+    def _study_trials(self) -> list[FrozenTrial]:
+        journal = self._runtime.journal
+        with journal.deferring():
+            return journal.sync().trials()
+
     def _resume(self, claim: ops.Claim) -> bool:
-        """Go back to the checkpoint, or to the start. False if another worker may be able to do better."""
-        checkpoint = claim.checkpoint
-        found = checkpoint and checkpoints.locate(checkpoint)
-        if checkpoint and not found:
+        """Go back to the checkpoint, or to the start. False if another worker may be able to read the checkpoint."""
+        runtime, record = self._runtime, claim.trial
+        study_id = record.source.study if record.source else runtime.run.study
+        found = claim.checkpoint and checkpoints.locate(runtime.store, study_id, claim.checkpoint)
+        if claim.checkpoint and not found:
             if not self._attempt.need.folder:
                 return False
-            self._note("checkpoint", f"Trial {claim.number} starts over: no worker can read its checkpoint.")
-            checkpoint = None
-        if claim.old_code:
-            self._note("code", f"Trial {claim.number} was begun with other code, and goes on with this run's.")
-        if claim.tries > 1:
-            origin = "its checkpoint" if checkpoint else "the start"
-            print(f"[tunequeue: attempt {claim.tries}, on {self._runtime.spec.host}, from {origin}]", file=sys.stderr)
-        private.hide_reports_after(self._trial, checkpoint.step if checkpoint else -1)
-        self._saver = Saver(self._runtime, self._channel, self._attempt, checkpoint if claim.parent is None else None)
-        if checkpoint and found:
-            step, value = self._resumed_at = last_report_before(found)
-            if step > checkpoint.step:  # a later save, which Redis has lost
-                optuna.Trial.report(self._trial, value, step)
-            if claim.parent is not None:
-                self._saver.adopt(checkpoint, found)
-                checkpoints.collect(self._runtime.store, self._runtime.run.study)  # that of the trial which we replace
+            self._note("checkpoint", f"Trial {record.number} starts over: no worker can read its checkpoint.")
+        if record.old_code:
+            self._note("code", f"Trial {record.number} was begun with other code, and goes on with this run's.")
+        if record.tries > 1:
+            origin, earlier = "its checkpoint" if found else "the start", claim.earlier_outputs
+            print(f"[tunequeue: attempt {record.tries}, on {runtime.spec.host}, from {origin}]", file=sys.stderr)
+            if earlier and record.outputs and earlier.path != record.outputs.path:
+                print(f"[tunequeue: its earlier folder was {earlier.path} on {earlier.host}]", file=sys.stderr)
+        self._saver = Saver(runtime, self._channel, self._attempt, None if record.source else found)
+        if not (claim.checkpoint and found):
+            private.hide_reports_after(self._trial, -1)
+            return True
+        private.hide_reports_after(self._trial, claim.checkpoint.step)
+        self._resumed_at = found.step, float(found.value)
+        if found.step > claim.checkpoint.step:  # a later save, which Redis has lost with its report
+            optuna.Trial.report(self._trial, float(found.value), found.step)
+        if record.source:
+            self._saver.adopt(study_id, found)
+            checkpoints.collect(runtime.store, study_id)  # it may have been kept only for us
         return True
 
     def _train(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
         try:
-            if self._evolution:
-                self._evolution.begin(self._resumed_at)
+            if self._resumed_at:
+                self._hooks.on_resume(self._resumed_at[0])
+                self._obey(self._claim.trial)  # an earlier attempt may have ended between a save and its pause
             value = context.call_objective(objective, self._trial)
-            if self._evolution and (text := self._evolution.after_return()):
-                self._note("max_steps", text)
+            self._hooks.after_return()
         except optuna.TrialPruned:
             return self._tell(None, TrialState.PRUNED)
-        except Concluded:
+        except Completed:
             values = _as_values(self._last()[1], 1)
             return self._tell(values, TrialState.COMPLETE) if values else self._tell(None, TrialState.PRUNED)
         except Unfit as unfit:
-            ops.steer(self._runtime.store, self._runtime.run.id, "close", why="failed")
             failure = endings.of_objective(unfit.error.with_traceback(unfit.__traceback__), self._runtime, False, ())
+            ops.fail_run(self._runtime.store, self._runtime.run.id, failure)
         except BaseException as error:
             failure = endings.of_objective(error, self._runtime, bool(self._attempt.cards), catch)
         else:
@@ -139,6 +156,18 @@ class TrialAttempt:
         if failure.kind in ("error", "caught"):  # after any other, the trial may go on
             self._tell(None, TrialState.FAIL)
         return failure
+
+    def _obey(self, record: TrialRecord) -> None:
+        """Do at a save what the trial's scheduler has decided: go on, pause, or finish."""
+        step, value = self._last()
+        if record.until is not None and not record.result and (steps := self._hooks.steps(step)) >= record.until:
+            with self._saver.uncounted():
+                record = pause(self._runtime.store, self._channel, self._attempt, steps, value)
+        self._hooks.trial = record
+        if record.result == "PRUNED":
+            raise optuna.TrialPruned
+        if record.result == "COMPLETE":
+            raise Completed
 
     def _tell(self, values: list[float] | None, state: TrialState) -> Ending:
         """Let the sampler see the result. The storage leaves it for the worker to commit."""
@@ -161,24 +190,22 @@ class TrialAttempt:
         )
 
     def _last(self) -> tuple[int, float]:
-        """The last report. That of a child which has made none is its parent's."""
+        """The last report. If it has made none since it started from a source, that is the source's."""
         last = private.last_report(self._trial)
         return self._resumed_at if self._resumed_at and last[0] < self._resumed_at[0] else last
 
     def reporting(self, step: int) -> None:
-        if self._evolution:
-            self._evolution.before_report(step)
+        self._hooks.before_report(step)
         self._show_life()
 
     def decide(self, ask_pruner: Callable[[], bool]) -> bool:
-        if self._evolution:  # which takes the pruner's place
-            return False
+        return self._hooks.should_prune(lambda: self._ask_and_advise(ask_pruner))
+
+    def _ask_and_advise(self, ask_pruner: Callable[[], bool]) -> bool:
         decision, runtime = ask_pruner(), self._runtime
         if not (self._advised or runtime.journal.offline or "pruner" in runtime.run.notes):
-            self._advised, pruner = True, self._study.pruner
-            if text := advice.on_pruning(
-                pruner, private.completions_awaited(pruner), runtime.journal.replayed.trials()
-            ):
+            self._advised = True
+            if text := advice.on_pruning(self._study.pruner, runtime.journal.replayed.trials()):
                 with contextlib.suppress(Unavailable):
                     ops.steer(runtime.store.no_retry(), runtime.run.id, "note", topic="pruner", text=text)
         return decision
@@ -202,25 +229,19 @@ class TrialAttempt:
         self._show_life()
 
     def save(self, state: object, path: Path | None) -> None:
-        self._keep(state, path)
-        if self._evolution:
-            self._check_frozen()
-            with self._saver.uncounted():
-                self._evolution.after_save(*self._last())
+        record = self._keep(state, path)
+        self._hooks.after_save(self._last()[0])
+        if record:
+            self._obey(record)
 
-    def _keep(self, state: object, path: Path | None) -> None:
-        self._saver.save(state, path, self._last())
-
-    def _check_frozen(self) -> None:
-        """Only a note, since a parameter may be missing from some trials by design."""
-        if self._runtime.run.scheduler and not self._advised:
-            self._advised, params = True, self._trial.params
-            for name in sorted(set(self._runtime.run.scheduler.frozen) - params.keys())[:1]:
-                self._note("frozen", f"frozen names {name!r}, which a trial has not asked for.{nearest(name, params)}")
+    def _keep(self, state: object, path: Path | None) -> TrialRecord | None:
+        return self._saver.save(state, path, *self._last())
 
     def load(self) -> Any:
-        if self._evolution and self._evolution.loaded():
-            seed_anew(self._claim)
+        self._hooks.on_load()
+        if not self._loaded:
+            self._loaded = True
+            reseed_after_pause(self._claim)
         return self._saver.load()
 
 
@@ -241,16 +262,16 @@ def _as_values(returned: Any, wanted: int) -> list[float]:
     return []
 
 
-def describe(runtime: RunRuntime, attempt: Attempt, claim: ops.Claim) -> context.Current:
-    directory, device = functools.partial(runtime.outputs, claim.number), resources.device(attempt)
+def describe(runtime: RunRuntime, attempt: Attempt, trial: TrialRecord) -> context.Current:
+    directory, device = functools.partial(runtime.outputs, trial.number), resources.device(attempt)
     place = attempt.index, attempt.rank.local if attempt.rank else 0, runtime.run.processes
-    return context.Current(device, attempt.cards, claim.tries, claim.seed, runtime.data, directory, *place)
+    return context.Current(device, attempt.cards, trial.tries, trial.seed, runtime.data, directory, *place)
 
 
-def seed_anew(claim: ops.Claim) -> None:
-    """Else a member of a population would draw the same batches in each of its turns, and a child its parent's."""
-    if claim.checkpoint:
-        seed_generators(random.Random(f"{claim.seed}:{claim.number}:{claim.checkpoint.step}").getrandbits(28))
+def reseed_after_pause(claim: ops.Claim) -> None:
+    """Reseed from the checkpoint's step, so that a scheduled trial repeats neither its batches nor its source's."""
+    if claim.checkpoint and (trial := claim.trial).scheduler:
+        seed_generators(random.Random(f"{trial.seed}:{trial.number}:{claim.checkpoint.step}").getrandbits(28))
 
 
 def seed_generators(seed: int) -> None:

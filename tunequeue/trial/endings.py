@@ -4,10 +4,9 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from tunequeue.errors import Preempted, Released, TrialError
+from tunequeue.errors import Preempted, Released, TrialError, Unavailable
 from tunequeue.policy.outcomes import Ending, EndingKind, classify_error
 from tunequeue.shipping import exceptions
-from tunequeue.store.client import Unavailable
 from tunequeue.trial.runtime import RunRuntime
 
 _LONGEST_TEXT = 100_000
@@ -22,21 +21,21 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
                 yield from _chain(inner, seen)
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]}\n...\n{text[-_LONGEST_TEXT // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
 
 
 def _describe(error: BaseException) -> str:
-    return _storable("".join(traceback.format_exception_only(error)).strip())
+    return storable("".join(traceback.format_exception_only(error)).strip())
 
 
 def _with_traceback(kind: EndingKind, error: BaseException, message: str = "") -> Ending:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("tunequeue."):
         frames = frames.tb_next
-    text = _storable("".join(traceback.format_exception(type(error), error, frames)))
+    text = storable("".join(traceback.format_exception(type(error), error, frames)))
     if type(error) is TrialError:  # a sweep's program has failed, and our frames say nothing of why
         text = ""
     if isinstance(error, SystemExit):

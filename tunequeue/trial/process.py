@@ -28,7 +28,7 @@ def study_named(name: str) -> TrialStudy | None:
     """What a study among the script's globals becomes in a trial."""
     if _process is None:
         return None
-    return _process.study if name == _process.study.study_name else TrialStudy(_process.runtime, name)
+    return _process.study if name == _process.study.study_name else _process.runtime.open_study(name)
 
 
 def pool_storage() -> object:
@@ -38,7 +38,7 @@ def pool_storage() -> object:
 class _Process:
     def __init__(self, runtime: RunRuntime, channel: Channel) -> None:
         self.runtime, self._channel = runtime, channel
-        self.study = TrialStudy(runtime, runtime.run.study_name)
+        self.study = runtime.open_study(runtime.run.study_name)
         self._objective: tuple[Any, tuple[type, ...]] | None = None
 
     def perform(self, assignment: Assignment) -> Ended:
@@ -87,12 +87,11 @@ def serve(runtime: RunRuntime | None, connection: socket.socket) -> NoReturn:
                     channel.send(Ended(endings.of_preparation(error, None)))
                     break
             ended = _process.perform(assignment)
+            ended.late_imports = _late_imports(last_inherited) if runtime else []
             _flush()
             channel.send(ended)
             if not ended.stays:
                 break
-        if runtime:
-            _report_late_imports(runtime, last_inherited)
     finally:
         _exit()
 
@@ -113,16 +112,12 @@ def _report_hangs(assignment: Assignment) -> None:
     faulthandler.register(STACK_SIGNAL, stacks)
 
 
-def _report_late_imports(runtime: RunRuntime, last_inherited: str) -> None:
-    """Libraries import much of themselves only when it is used. The next trials need not do that again."""
+def _late_imports(last_inherited: str) -> list[str]:
+    """The library modules that this process has imported: libraries import much of themselves only when it is used."""
     # From the end, because to touch every name would copy hundreds of the fork server's pages.
     new = list(itertools.takewhile(last_inherited.__ne__, reversed(sys.modules)))
     files = {name: source.file_of(sys.modules[name]) for name in reversed(new)}
-    if names := [name for name, file in files.items() if file and source.is_library(file)]:
-        with contextlib.suppress(OSError):
-            draft = runtime.scratch / f"lesson-{os.getpid()}"
-            draft.write_text("\n".join(names))
-            draft.replace(runtime.scratch / "lesson")
+    return [name for name, file in files.items() if file and source.is_library(file)]
 
 
 def _flush(files: Iterable[IO[Any]] = ()) -> None:

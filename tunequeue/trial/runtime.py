@@ -10,17 +10,14 @@ import shutil
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
-
-from optuna.study import StudyDirection
-from optuna.trial import TrialState
 
 from tunequeue.errors import ShippingError
 from tunequeue.forkserver.protocol import PrepareRun
 from tunequeue.model import Attempt
-from tunequeue.optuna_ext.storage import JournalsStorage
+from tunequeue.optuna_ext.in_trial import TrialStorage, TrialStudy
 from tunequeue.shipping import settings, source
 from tunequeue.shipping.package import Package
 from tunequeue.shipping.pickling import SCRIPT_MODULES
@@ -30,26 +27,6 @@ from tunequeue.store.client import Store
 from tunequeue.util.text import slug
 
 PACKAGE_VARIABLE = "TUNEQUEUE_TRIAL_PACKAGE"
-
-
-class TrialStorage(JournalsStorage):
-    """Keeps back the result of the running trial, which its worker commits once its processes are gone."""
-
-    def __init__(self, store: Store, study: catalog.StudyEntry) -> None:
-        super().__init__(store)
-        self.trial_id = -1
-        self._study = study
-        self._own_directions = super().get_study_directions(study.id)
-
-    def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
-        return trial_id == self.trial_id or super().set_trial_state_values(trial_id, state, values)
-
-    # Hyperband asks for these two at every step, and they never change.
-    def get_study_id_from_name(self, study_name: str) -> int:
-        return self._study.id if study_name == self._study.name else super().get_study_id_from_name(study_name)
-
-    def get_study_directions(self, study_id: int) -> list[StudyDirection]:
-        return self._own_directions if study_id == self._study.id else super().get_study_directions(study_id)
 
 
 class RunRuntime:
@@ -146,12 +123,18 @@ class RunRuntime:
                 finalizer.atexit = False
                 self.at_exit.append(finalizer)
 
+    def open_study(self, name: str) -> TrialStudy:
+        return TrialStudy(self.storage, name, self.run.id)
+
     def attempt_scratch(self, attempt: Attempt) -> Path:
         return self.scratch / f"attempt-{attempt.id}"
 
-    def outputs(self, number: int) -> Path:
+    def outputs_root(self) -> Path:
         root = artifacts.find_folder(self.run.folder) or Path(self.spec.home) / artifacts.FOLDER_NAME
-        path = root / "outputs" / f"{slug(self.study.name)}-{self.study.uid}" / str(number)
+        return root / "outputs" / f"{slug(self.study.name)}-{self.study.uid}"
+
+    def outputs(self, number: int) -> Path:
+        path = self.outputs_root() / str(number)
         path.mkdir(parents=True, exist_ok=True)
         return path
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
+import json
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -11,24 +11,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from tunequeue.errors import Preempted, ShippingError
+from tunequeue.errors import Preempted, ShippingError, Unavailable
 from tunequeue.forkserver.protocol import Channel, Waiting
-from tunequeue.model import Attempt, Checkpoint, Location
+from tunequeue.model import Attempt, Checkpoint, CheckpointKind, Location, TrialRecord
 from tunequeue.shipping import checkpoint_files
 from tunequeue.store import artifacts, checkpoints, ops
-from tunequeue.store.client import outage_seconds
 from tunequeue.trial.runtime import RunRuntime
+from tunequeue.util.outage import Outage
 from tunequeue.util.text import slug
 
 T = TypeVar("T")
-_Write = Callable[[IO[bytes]], checkpoint_files.CheckpointKind]
+_Write = Callable[[IO[bytes]], CheckpointKind]
 _RETRY_SECONDS = 1
-
-
-def last_report_before(location: Location) -> tuple[int, float]:
-    """A checkpoint's name holds its step and value, as Redis may lose the record of both."""
-    _, step, value = location.path.rsplit("_", 2)
-    return int(step), float(value)
 
 
 class Saver:
@@ -36,13 +30,15 @@ class Saver:
         self._runtime, self._channel, self._attempt, self._latest = runtime, channel, attempt, latest
         self._counted_from = time.monotonic() - (latest.spent if latest else 0)
         self._scratch = runtime.attempt_scratch(attempt)
-        self._saves = time.time_ns()  # names rise, also if the same attempt is started twice
+        self._serial = time.time_ns() // 10**6  # so that it rises also if the same attempt is started twice
 
-    def save(self, state: object, path: Path | None, last_report: tuple[int, float]) -> None:
-        def write(file: IO[bytes]) -> checkpoint_files.CheckpointKind:
+    def save(self, state: object, path: Path | None, step: int, value: float) -> TrialRecord | None:
+        """Store a checkpoint that follows the report of `value` at `step`. Returns the trial's record."""
+
+        def write(file: IO[bytes]) -> CheckpointKind:
             return checkpoint_files.write_path(file, path) if path else checkpoint_files.write_object(file, state)
 
-        self._keep(write, last_report)
+        return self._keep(write, step, json.dumps(value))
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -51,26 +47,27 @@ class Saver:
         yield
         self._counted_from += time.monotonic() - began
 
-    def adopt(self, other: Checkpoint, location: Location) -> None:
+    def adopt(self, study_id: int, other: Checkpoint) -> None:
         """Make a copy of another trial's checkpoint our own."""
 
-        def write(file: IO[bytes]) -> checkpoint_files.CheckpointKind:
-            with artifacts.open_bytes(self._runtime.store, self._runtime.run.study, location) as source:
-                shutil.copyfileobj(source, file, 2**22)
+        def write(file: IO[bytes]) -> CheckpointKind:
+            with artifacts.open_bytes(self._runtime.store, study_id, other.location) as source:
+                checkpoints.copy_content(other, source, file)
             return other.kind
 
-        self._keep(write, last_report_before(location))
+        self._keep(write, other.step, other.value)
 
-    def _keep(self, write: _Write, last_report: tuple[int, float]) -> None:
+    def _keep(self, write: _Write, step: int, value: str) -> TrialRecord | None:
         self._runtime.journal.sync()  # the reports up to here stand, and so must not be left unsent
-        if self._patiently(lambda: self._save(write, *last_report)):
+        saved = self._with_retry(lambda: self._save(write, step, value))
+        if saved.preempt:
             raise Preempted("the trial gives up its slot here, and goes on later")
+        return saved.trial
 
-    def _save(self, write: _Write, step: int, value: float) -> bool:
-        run, study = self._runtime.run, self._runtime.study
-        self._saves += 1
-        own_name = f"{self._attempt.id}-{self._saves}_{step}_{value!r}"
-        name = f"checkpoints/{slug(study.name)}-{study.uid}/{self._attempt.number}/{own_name}"
+    def _save(self, write: _Write, step: int, value: str) -> checkpoints.Saved:
+        runtime, run, study, attempt = self._runtime, self._runtime.run, self._runtime.study, self._attempt
+        self._serial = max(self._serial + 1, time.time_ns() // 10**6)
+        name = f"checkpoints/{slug(study.name)}-{study.uid}/{attempt.number}/{attempt.id}-{self._serial}"
         folder = artifacts.find_folder(run.folder)
         if run.artifacts:
             location = Location("url", f"{run.artifacts}/{name}")
@@ -83,14 +80,16 @@ class Saver:
         try:
             with draft.open("wb") as file:
                 kind = write(file)
-            location = self._settle_place(location, draft.stat().st_size)
-            checkpoint = Checkpoint(location, kind, step, time.monotonic() - self._counted_from)
-            mark = self._runtime.journal.mark
-            preempt = checkpoints.commit(self._runtime.store, run, self._attempt, checkpoint, draft, self._latest, mark)
+            size, spent = draft.stat().st_size, time.monotonic() - self._counted_from
+            location = self._settle_place(location, size)
+            checkpoint = Checkpoint(location, kind, step, value, spent, attempt.id, self._serial, size)
+            saved = checkpoints.commit(
+                runtime.store, run, attempt, checkpoint, draft, self._latest, runtime.journal.mark
+            )
         finally:
             draft.unlink(missing_ok=True)
         self._latest = checkpoint
-        return preempt
+        return saved
 
     def _settle_place(self, location: Location, size: int) -> Location:
         fits = size <= artifacts.MOST_IN_REDIS
@@ -104,45 +103,50 @@ class Saver:
             return Location("redis", location.path)  # the trial may go on where the folder is not seen
         return location
 
-    def open(self) -> tuple[checkpoint_files.CheckpointKind, IO[bytes]] | None:
-        if not (latest := self._latest):
+    def open(self) -> tuple[CheckpointKind, IO[bytes]] | None:
+        return self._with_retry(self._open)
+
+    def _open(self) -> tuple[CheckpointKind, IO[bytes]] | None:
+        if not self._latest:
             return None
         store, study = self._runtime.store, self._runtime.run.study
-        return latest.kind, self._patiently(
-            lambda: artifacts.open_bytes(store, study, checkpoints.locate(latest) or latest.location)
-        )
+        found = checkpoints.locate(store, study, self._latest) or self._latest
+        return found.kind, artifacts.open_bytes(store, study, found.location)
 
     def load(self) -> Any:
-        return self._patiently(self._load)
+        return self._with_retry(self._load)
 
     def _load(self) -> Any:
-        if not (opened := self.open()):
+        if not (opened := self._open()):
             return None
         self._scratch.mkdir(exist_ok=True)
         with opened[1] as file:
             return checkpoint_files.read(file, opened[0], lambda: Path(tempfile.mkdtemp(dir=self._scratch)))
 
-    def _patiently(self, action: Callable[[], T]) -> T:
+    def _with_retry(self, action: Callable[[], T]) -> T:
         """A full disk, or a store that does not answer, holds the run and fails no trial."""
-        deadline, held = time.monotonic() + outage_seconds(), False
+
+        def once() -> T:
+            try:
+                return action()
+            except Exception as error:
+                if trouble := _passing_trouble(error):
+                    raise Unavailable(trouble) from error
+                raise
+
+        outage = Outage(self._announce)
         try:
-            while True:
-                try:
-                    return action()
-                except Exception as error:
-                    if not (trouble := _passing_trouble(error)):
-                        raise
-                    if time.monotonic() > deadline:
-                        raise Preempted(trouble) from error
-                    if not held:
-                        print(f"tunequeue: {trouble}. Waiting for it.", file=sys.stderr)
-                        self._channel.send(Waiting(trouble, holds_run=True))
-                    held = True
-                with self.uncounted():
-                    time.sleep(_RETRY_SECONDS)
+            return outage.sit_out(once, _RETRY_SECONDS)
+        except Unavailable as trouble:
+            raise Preempted(str(trouble)) from None
         finally:
-            if held:
-                self._channel.send(Waiting(""))
+            outage.succeeded()
+            self._counted_from += outage.seconds
+
+    def _announce(self, trouble: str) -> None:
+        if trouble:
+            print(f"tunequeue: {trouble}. Waiting for it.", file=sys.stderr)
+        self._channel.send(Waiting(trouble, holds_run=bool(trouble)))
 
 
 def _passing_trouble(error: Exception) -> str:

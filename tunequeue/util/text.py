@@ -66,10 +66,13 @@ def assignments(values: dict[str, object]) -> str:
 
 def trials_on(trials: list[dict[str, Any]], own_study: str | None = None) -> str:
     """The trials on a GPU or a CPU, as `status` lists them, with their study's name unless it is our own."""
-    phrases: Counter[str] = Counter()
+    alike: Counter[tuple[int | None, str]] = Counter()
     for trial in trials:
-        name = "a trial" if trial["number"] is None else f"trial {trial['number']}"
-        name += "" if trial.get("rank") is None else f" rank {trial['rank']}"
+        rank = "" if trial.get("rank") is None else f" rank {trial['rank']}"
         study = "" if trial["study"] == own_study else f" of {trial['study']!r}"
-        phrases[f"{name}{study} ({trial['doing'] or duration(trial['seconds'])})"] += 1
-    return ", ".join(p if n == 1 else p.replace("a trial", f"{n} trials", 1) for p, n in sorted(phrases.items()))
+        alike[trial["number"], f"{rank}{study} ({trial['doing'] or duration(trial['seconds'])})"] += 1
+    phrases = []
+    for (number, rest), times in alike.items():
+        unnumbered = "a trial" if times == 1 else f"{times} trials"
+        phrases.append((unnumbered if number is None else f"trial {number}") + rest)
+    return ", ".join(sorted(phrases))

@@ -1,4 +1,4 @@
-"""The worker daemon: keeps its lease, runs the attempts it is sent, and dispatches when it is its turn."""
+"""The worker daemon: keeps its lease, runs the attempts it is sent, and dispatches while it holds that lease."""
 
 import asyncio
 import concurrent.futures
@@ -11,18 +11,21 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tunequeue.errors import Unavailable
 from tunequeue.forkserver.launch import Launch
 from tunequeue.model import Attempt, PoolSnapshot
 from tunequeue.policy.demand import gpus_wanted, serves
 from tunequeue.policy.outcomes import Ending
 from tunequeue.store import artifacts, ops, queues
-from tunequeue.store.client import Store, Unavailable, outage_seconds
+from tunequeue.store.client import Store
 from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
+from tunequeue.util.outage import Outage
 from tunequeue.util.text import duration
-from tunequeue.worker import dispatcher, host, registration
+from tunequeue.worker import host, registration
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.config import Config
+from tunequeue.worker.dispatcher import Dispatcher
 from tunequeue.worker.gpu.monitor import GpuMonitor, Occupant
 from tunequeue.worker.runs import Runs
 from tunequeue.worker.supervisor import AttemptSupervisor
@@ -30,7 +33,7 @@ from tunequeue.worker.supervisor import AttemptSupervisor
 T = TypeVar("T")
 log = logging.getLogger("tunequeue")
 
-_BUSY_HEARTBEAT, _IDLE_HEARTBEAT = 0.25, 1.0  # the pool's clock stands still if beats are much further apart
+_BUSY_HEARTBEAT, _IDLE_HEARTBEAT = 0.25, 1.0  # the pool's clock stands still if heartbeats are much further apart
 _POLLS_A_SECOND = 100  # of all workers together: in a large pool each polls less often, and leans on wake-ups
 _GPU_SECONDS, _IDLE_GPU_SECONDS = 0.25, 2.0
 _JOB_SECONDS = 1  # then a job counts as missing
@@ -57,7 +60,7 @@ class Daemon:
         self._finished, self._heartbeating = asyncio.Event(), asyncio.Lock()
         self._is_dispatcher = self._news = False
         self._leave_by = float("inf")
-        self._trouble, self._trouble_since = "", 0.0
+        self._outage = Outage(self._announce_outage)
         self._announced = self._pace = 0.0
         self._last_busy = time.monotonic()
         self.gpus = GpuMonitor(self._occupants, self.request_heartbeat)
@@ -110,7 +113,7 @@ class Daemon:
                 await asyncio.to_thread(self._sign_off)
 
     def _sign_off(self) -> None:
-        if not self._trouble:
+        if not self._outage.ongoing:
             ops.remove_worker(self._store, self.record.id, "left")
             reconcile(self._store)
             queues.delete_queues(self._store, self.record)
@@ -150,64 +153,67 @@ class Daemon:
 
     async def call(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run an operation of the store, for as long as it takes Redis to come back."""
-        while True:
-            with contextlib.suppress(Unavailable):
-                return await self._try(operation, *args, **kwargs)
-            await asyncio.sleep(_BUSY_HEARTBEAT)
+        return await Outage().outlast(lambda: self._try(operation, *args, **kwargs))
 
     async def heartbeat(self) -> None:
+        """Tell the dispatcher this worker's news, for as long as it takes Redis to come back."""
         self._news = True
-        while await self._heartbeat() is None:
-            await asyncio.sleep(_BUSY_HEARTBEAT)
+        await self._outage.outlast(self._heartbeat)
 
-    async def _heartbeat(self) -> PoolSnapshot | None:
+    async def _heartbeat(self) -> PoolSnapshot:
         async with self._heartbeating:  # an older record must not overtake a newer one
             record = self.record
-            record.usage = {id: run.usage for id, run in self._supervisors.items() if not run.task.done()}
+            record.usage = {id: s.usage for id, s in self._supervisors.items() if not s.task.done()}
             record.declined = self.runs.declined
             news, self._news = self._news, False
-            try:
-                pool = await self._try(ops.heartbeat, record, news)
-            except Unavailable as trouble:
-                if not self._trouble:
-                    log.warning("%s. Trials go on training, and the worker keeps trying.", trouble)
-                    self._trouble, self._trouble_since = str(trouble), time.monotonic()
-                return None
+            pool = await self._try(ops.heartbeat, record, news)
             self._pace = pool.size / _POLLS_A_SECOND
-            if self._trouble:
-                log.info("Redis is back.")
-                self._trouble, self._announced = "", 0
             return pool
 
+    def _announce_outage(self, trouble: str) -> None:
+        if trouble:
+            log.warning("%s. Trials go on training, and the worker keeps trying.", trouble)
+        else:
+            log.info("Redis is back.")
+            self._announced = 0
+
     async def _sync_loop(self) -> None:
+        """Send heartbeats and act on their replies, until the worker has left or is no longer needed."""
         while time.monotonic() < self._leave_by:
             self._leave_if_idle()
-            # Dropped before the beat, so that it cannot list an attempt that has been committed since.
+            # Dropped before the heartbeat, so that it cannot list an attempt that has been committed since.
             for id in [id for id, supervisor in self._supervisors.items() if supervisor.task.done()]:
                 self._supervisors.pop(id).task.result()
-            # Both are read before the beat too: it then lists all that they could refer to.
+            # Both are read before the heartbeat too: it then lists all that they could refer to.
             taken, released = self._consumer.taken(), self._released()
-            if pool := await self._heartbeat():
+            try:
+                pool = await self._heartbeat()
+            except Unavailable as trouble:
+                self._outage.failed(trouble)
+                if (self.record.leaving and not self._supervisors) or (released and self._outage.overdue):
+                    return
+            else:
+                self._outage.succeeded()
                 with contextlib.suppress(Unavailable):
                     await self._follow(pool, taken)
                 unneeded = self.record.leaving or (released and not self._live_runs)
                 if unneeded and not self._supervisors:
                     return
-            elif (self.record.leaving and not self._supervisors) or (
-                released and time.monotonic() - self._trouble_since > outage_seconds()
-            ):
-                return
-            busy = self._live_runs or self._supervisors or self._trouble or self._config.owner
+            busy = self._live_runs or self._supervisors or self._outage.ongoing or self._config.owner
             slowest = min(_IDLE_HEARTBEAT, self._config.lost_after / 4)
             await _wait_for(self._sync_due, min(max(_BUSY_HEARTBEAT, self._pace), slowest) if busy else slowest)
 
     async def _follow(self, pool: PoolSnapshot, taken: set[str]) -> None:
+        """Bring this worker in line with the pool: end attempts that are gone, and start those whose job has come."""
         runs = {run.id: run for run in pool.runs if serves(self.record, run)}
         attempts = {attempt.id: attempt for attempt in pool.attempts}
         for id, supervisor in self._supervisors.items():
             supervisor.run = runs.get(supervisor.run.id, supervisor.run)
             supervisor.update(attempts.get(id), pool)
         self._share_gpus(pool)
+        for run in runs.values():
+            if run.set_aside:
+                self.runs.decline(run, Ending("declined", run.set_aside))
         self.runs.tidy(set(runs), {supervisor.run.id for supervisor in self._supervisors.values()})
         await self._track_runs(pool)
 
@@ -239,7 +245,7 @@ class Daemon:
             self.collector.add(self._live_runs.pop(id))
         self.record.unseen_folders = [id for id in self.record.unseen_folders if id in runs]
         for id in runs.keys() - self._live_runs.keys():
-            if not artifacts.find_folder(runs[id].folder):
+            if not (runs[id].set_aside or artifacts.find_folder(runs[id].folder)):
                 await self._try(ops.steer, id, "unshared")
                 self.record.unseen_folders.append(id)
             self._live_runs[id] = runs[id].study
@@ -264,10 +270,11 @@ class Daemon:
         return [*running, *self.runs.kept_on(card)]
 
     async def _dispatch_loop(self) -> None:
+        dispatcher = Dispatcher(self.record.id)
         while True:
             busy = None
             with contextlib.suppress(Unavailable):
-                busy = await self._try(dispatcher.dispatch, self.record.id)
+                busy = await self._try(dispatcher.dispatch)
             self._is_dispatcher = busy is not None
             standing_by = 0 if self._is_dispatcher else self._pace / _BUSY_HEARTBEAT
             await _wait_for(self._dispatch_due, _BUSY_HEARTBEAT if busy else max(_IDLE_HEARTBEAT, standing_by))

@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 
-from tunequeue.model import Worker
+from tunequeue.model import PROTOCOL, Worker
 from tunequeue.util import processes
 from tunequeue.util.text import count, gib, slug
 from tunequeue.version import PYTHON, library_versions
@@ -19,6 +19,7 @@ def describe(config: Config, gpus: GpuMonitor) -> Worker:
     name, cores = config.name or socket.gethostname(), host.allowed_cores()
     return Worker(
         id=f"{slug(name)}-{os.urandom(3).hex()}",
+        protocol=PROTOCOL,
         name=name,
         host=socket.gethostname(),
         process=processes.this_process(),

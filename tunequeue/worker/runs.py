@@ -73,10 +73,13 @@ class Runs:
             message = f"its process fails before any trial begins: {ending.message}"
             ending = Ending("declined", message, ending.traceback, hopeless=True)
         if ending.kind == "declined":
-            if run.id not in self.declined:
-                log.warning("Declined %r: %s\n%s", run.study_name, ending.message, ending.traceback)
-            decline = Decline(ending.message, ending.hopeless, ending.error, ending.traceback)
-            self._declined[run.id] = decline, time.monotonic() + _DECLINE_SECONDS
+            self.decline(run, ending)
+
+    def decline(self, run: RunRecord, ending: Ending) -> None:
+        if run.id not in self.declined:
+            log.warning("Declined %r: %s\n%s", run.study_name, ending.message, ending.traceback)
+        decline = Decline(ending.message, ending.hopeless, ending.error, ending.traceback)
+        self._declined[run.id] = decline, time.monotonic() + _DECLINE_SECONDS
 
     def keep(self, process: TrialProcess, attempt: Attempt) -> None:
         self._kept[process] = _Kept(attempt, time.monotonic())
@@ -116,8 +119,8 @@ class Runs:
         busy = in_use | {kept.attempt.run for kept in self._leaving.values()}
         for run in [run for run in self._servers if run not in busy and (run not in live_runs or run in self.declined)]:
             self._servers.pop(run).close()
-        for run in self._false_starts.keys() - live_runs:
-            del self._false_starts[run]
+        for run in (self._false_starts.keys() | self._declined.keys()) - live_runs:
+            self._false_starts.pop(run, None)
             self._declined.pop(run, None)
         self._living = [server for server in self._living if not server.gone.is_set()]
 

@@ -99,6 +99,7 @@ class AttemptSupervisor:
         self._woken.set()
 
     async def _execute(self) -> None:
+        """Start the attempt's process, watch it until it and all below it are gone, and commit the verdict."""
         try:
             await self._start()
             if self._process:
@@ -117,10 +118,13 @@ class AttemptSupervisor:
 
     async def _start(self) -> None:
         daemon, attempt = self._daemon, self.attempt
+        if self.run.set_aside:
+            return self.end(Ending("declined", self.run.set_aside))
         for predecessor in self._predecessors:
             await predecessor.over.wait()
-        if not all([daemon.gpus.claim(card) for card in attempt.cards]):  # noqa: C419 (each must be sought)
-            return self.end(Ending("interrupted", "another pool has its turn on the GPU"))
+        locked = [daemon.gpus.claim(card) for card in attempt.cards]
+        if not all(locked):
+            return self.end(Ending("interrupted", "another pool has the lock on the GPU"))
         server = self._server = daemon.runs.server(
             self.run, [card.uuid for card in daemon.gpus.cards if attempt.cards and not card.fault]
         )
@@ -160,7 +164,9 @@ class AttemptSupervisor:
             case protocol.Waiting(reason, holds_run):
                 self.usage.doing, self.usage.holds_run = reason, holds_run
                 self._daemon.request_heartbeat()
-            case protocol.Ended(ending, stays) if not self._ending:
+            case protocol.Ended(ending, stays, late_imports) if not self._ending:
+                if self._server:
+                    self._server.note_late_imports(late_imports)
                 self._ending, self._stays = ending, stays
                 self._deadline = time.monotonic() + _EXIT_SECONDS
                 self._woken.set()
@@ -225,6 +231,7 @@ class AttemptSupervisor:
         return Ending("crashed" if code < 0 else "error", f"its process {describe_exit(code)}", printed)
 
     async def _commit(self, ending: Ending) -> None:
+        """Hold a GPU's or this worker's fault against it, judge the ending, and free the slot."""
         daemon, attempt, usage = self._daemon, self.attempt, self.usage
         usage.gpu_mib = max(usage.gpu_mib, ending.gpu_mib)
         if attempt.cards and ending.kind in ("error", "caught", "crashed"):
@@ -259,7 +266,7 @@ class AttemptSupervisor:
             if serves(worker, run) and not card.fault and fit.has_labels(fit.Device(worker, card), run.where)
         ]
         return Circumstances(
-            history=await self._daemon.call(ops.history, self.attempt.id),
+            trial=await self._daemon.call(ops.trial_of, self.attempt.id),
             crowd=self.crowd,
             had_neighbour=self.had_neighbour,
             card_mib=min((self._daemon.gpus.card(card).memory_mib for card in self.attempt.cards), default=0),

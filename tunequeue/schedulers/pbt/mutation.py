@@ -7,7 +7,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tunequeue.schedulers.pbt.decisions import PBT
+from tunequeue.schedulers.pbt.scheduler import PBT
 
 _FACTORS = (0.8, 1.2)
 

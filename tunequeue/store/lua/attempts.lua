@@ -3,6 +3,7 @@
 local PEAKS_KEPT = 20
 local SAMPLER_HOLD = 1
 
+-- Makes the attempts of a plan, but for those whose worker, run or trial no longer wants them.
 function ops.dispatch(args)
   if call('HGET', KEY.dispatcher, 'round') ~= args.round then return refused('not_dispatcher') end
   call('HDEL', KEY.dispatcher, 'round')  -- a plan is applied once, and only to the snapshot it was made from
@@ -13,16 +14,17 @@ function ops.dispatch(args)
   end
   for i, start in ipairs(args.starts) do
     local attempt, gang = start.attempt, gang_of(start.attempt)
-    local run, number = edit(KEY.runs, attempt.run), attempt.number and tostring(attempt.number)
+    local run = edit(KEY.runs, attempt.run)
+    local trial = run and attempt.number and open_trial(run.study, attempt.number)
     if attempt.id == gang then
-      local wanted = run and not run.paused and run.closed ~= 'interrupted' and run.closed ~= 'stopped'
-      unwanted[gang] = unwanted[gang] or not wanted or (number and not run.waiting[number])
+      local is_ready = not attempt.number or (trial and trial.state == 'ready' and trial.run == run.id)
+      unwanted[gang] = unwanted[gang] or not run or run.paused or CUT_SHORT[run.closed] or not is_ready
     end
     if not unwanted[gang] then
-      if number then
-        run.waiting[number] = nil
-        edit(study_key(run.study, 'open'), number).attempt = gang
-        attempt.saves = call('HEXISTS', study_key(run.study, 'checkpoints'), number) == 1
+      if trial then
+        trial.attempt = gang
+        set_state(run.study, trial, 'running')
+        attempt.saves = call('HEXISTS', study_key(run.study, 'checkpoints'), trial.number) == 1
       end
       if attempt.id == gang then run.attempts = run.attempts + 1 end
       attempt.started, run.served, run.gpus = time, time + i * 1e-4, run.gpus or start.gpus
@@ -38,56 +40,49 @@ function ops.dispatch(args)
   return json_texts(made)
 end
 
--- Gives the attempt its trial: the one it was dispatched for, else the first WAITING one, else a new one.
+-- Gives the attempt its trial: the one it was dispatched for, else the first waiting one, else a new one.
+-- Returns the trial, and the checkpoint that it goes on from.
 function ops.claim(args)
   local attempt = edit(KEY.attempts, args.attempt)
   if not attempt or attempt.revoked then return refused('fenced') end
   local run = edit(KEY.runs, attempt.run)
-  local study, number = run.study, attempt.number
-  local open, waiting = study_key(study, 'open'), study_key(study, 'waiting')
-
-  local function take(taken, trial)
-    enlist(run, trial)
-    if trial.member and not run.scheduler then  -- it goes on as an ordinary trial
-      trial.member = nil
-      call('SREM', study_key(study, 'members'), taken)
-    end
-    trial.seed = trial.seed or tonumber(string.sub(redis.sha1hex(run.seed .. ':' .. taken), 1, 7), 16)
-    trial.attempt, trial.code, trial.claim = attempt.id, run.code, args.claim
-    trial.tries = (trial.tries or 0) + 1
-    return {host = args.host, gpus = {json = args.gpus}, seed = trial.seed, code = run.code, attempts = trial.tries}
-  end
-
-  if not number then
+  local study = run.study
+  local number = attempt.number or tonumber(call('ZRANGE', study_key(study, 'waiting'), 0, 0)[1] or '')
+  local trial = number and open_trial(study, number)
+  if not attempt.number then
     local late = run.deadline and real_time() >= run.deadline
     if run.closed or run.paused or late or has_enough(run) then return refused('unwanted') end
-    number = tonumber(call('ZRANGE', waiting, 0, 0)[1] or '')
+    if not number and not args.may_create then return refused('nothing_waiting') end
+    -- A waiting trial has nothing in its record that it cannot do without, should that be unreadable.
+    trial = trial or (number and put(study_key(study, 'open'), number, {number = number, state = 'waiting'}))
+    trial = trial or new_record(study)
+    enlist(run, trial)
+    set_state(study, trial, 'running')
+  end
+  local earlier_outputs = trial.outputs
+  if trial.claim ~= args.claim then  -- else this call is being repeated
+    trial.seed = trial.seed or tonumber(string.sub(redis.sha1hex(run.seed .. ':' .. trial.number), 1, 7), 16)
+    trial.attempt, trial.code, trial.claim, trial.tries = attempt.id, run.code, args.claim, (trial.tries or 0) + 1
+    trial.outputs = {host = args.outputs.host, path = args.outputs.path .. '/' .. trial.number}
+    local attrs = {host = args.hosts, gpus = {json = args.gpus}, seed = trial.seed, code = run.code, attempts = trial.tries}
     if number then
-      call('ZREM', waiting, number)
-      write_state(study, number, 'RUNNING')
-    elseif args.may_create then
-      number = new_trial(run, take)
+      for name, value in pairs(attrs) do write_attr(study, number, name, value) end
     else
-      return refused('nothing_waiting')
+      write_creation(study, attrs)
     end
   end
-  local trial = edit(open, number)
-  if trial.claim ~= args.claim then
-    for name, value in pairs(take(number, trial)) do write_attr(study, number, name, value) end
+  local source = trial.source or {study = study, number = trial.number}
+  local checkpoint = peek(study_key(source.study, 'checkpoints'), source.number)
+  for _, rank in ipairs(ranks_of(attempt)) do
+    rank.number, rank.saves, rank.claimed = trial.number, checkpoint ~= nil and not trial.source, true
   end
-  local checkpoint = peek(study_key(study, 'checkpoints'), number)
-  for _, rank in ipairs(ranks_of(attempt)) do rank.number, rank.saves, rank.claimed = number, checkpoint ~= nil, true end
-  local parent = trial.member and trial.member.parent
-  return {
-    number = number, tries = trial.tries, seed = trial.seed, old_code = trial.old_code, parent = parent,
-    checkpoint = parent and peek(study_key(study, 'checkpoints'), parent) or checkpoint,
-  }
+  return {trial = trial, checkpoint = checkpoint, earlier_outputs = earlier_outputs}
 end
 
-function ops.history(args)
+function ops.trial_of(args)
   local attempt = peek(KEY.attempts, args.attempt)
-  local trial = attempt and attempt.number and peek(study_key(peek(KEY.runs, attempt.run).study, 'open'), attempt.number)
-  return {crashes = trial and trial.crashes, losses = trial and trial.losses, overflows = trial and trial.overflows}
+  local run = attempt and attempt.number and peek(KEY.runs, attempt.run)
+  return {}, {run and call('HGET', study_key(run.study, 'open'), attempt.number) or nil}
 end
 
 local function remember_peak(run, field, peak)
@@ -97,22 +92,24 @@ local function remember_peak(run, field, peak)
   if #run[field] > PEAKS_KEPT then table.remove(run[field], 1) end
 end
 
-local function record_result(run, number, args, error)
+local function record_result(run, trial, args, error)
   local study, verdict = run.study, args.verdict
-  write_attr(study, number, 'outcome', verdict.outcome)
-  for name, value in pairs(args.attrs) do write_attr(study, number, name, value) end
-  write_state(study, number, verdict.state, args.values and json_list(args.values))
-  local checkpoint = edit(study_key(study, 'checkpoints'), number)
-  if checkpoint then checkpoint.values, checkpoint.infeasible = args.values, args.infeasible end
+  for name, value in pairs(args.attrs) do write_attr(study, trial.number, name, value) end
+  if verdict.explanation then
+    local attr = attr_json('error_message', verdict.explanation)
+    write_entry(study, OP.SET_SYSTEM_ATTR, '"trial_id":' .. trial.number .. ',"system_attr":{' .. attr .. '}')
+  end
+  local checkpoint = edit(study_key(study, 'checkpoints'), trial.number)
+  if checkpoint then checkpoint.infeasible = args.infeasible end
   local is_failure = verdict.failure == 'always' or (verdict.failure and tally(study, 'complete') == 0)
-  if is_failure then call('SET', run_key(study, run.id, 'error'), error) end
-  close_trial(study, number, verdict.state, is_failure)
+  if is_failure then call('SET', run_key(run, 'error'), error) end
+  finish_trial(study, trial, verdict.state, verdict.outcome, args.values, is_failure)
   if run.target or run.patience then
     apply_stop_rules(run, verdict.state == 'COMPLETE' and not args.infeasible and args.values[1] or nil)
   end
 end
 
--- The one step in which a slot is freed and its trial finished, or listed to go on.
+-- The one step in which a slot is freed and its trial finished, left paused, or made ready to go on.
 function ops.finish(args, raw)
   local attempt = peek(KEY.attempts, args.attempt)
   if not attempt or attempt.done then return {} end
@@ -124,6 +121,7 @@ function ops.finish(args, raw)
   if not attempt then return {} end
   drop(KEY.attempts, attempt.id)
   local run, number, verdict = edit(KEY.runs, attempt.run), attempt.number, args.verdict
+  if not run then return {} end
   local study = run.study
   -- Sent to a worker that was already dead, say: a trial that never began there did not bring it down.
   if args.orphaned and not attempt.claimed then verdict = {} end
@@ -131,31 +129,34 @@ function ops.finish(args, raw)
   remember_peak(run, 'gpu_peaks_mib', args.gpu_mib)
   remember_peak(run, 'ram_peaks_mib', args.ram_mib)
   if verdict.crowd_limit then run.crowd_limit = math.min(run.crowd_limit or math.huge, verdict.crowd_limit) end
-  if args.kind == 'exhausted' then run.closed = run.closed or 'exhausted' end
+  if args.kind == 'exhausted' then close_run(run, 'exhausted') end
   if args.kind == 'deferred' then run.hold_until = now() + SAMPLER_HOLD end
   for _, what in ipairs({'sampler', 'pruner'}) do
     local held = call('HMGET', study_key(study, what), 'holder', 'attempt')
     if held[1] and held[2] == attempt.id then unlock(study_key(study, what)) end
   end
 
-  local trial = number and edit(study_key(study, 'open'), number)
+  local trial = number and open_trial(study, number)
   if trial then
     trial.attempt = nil
     -- A result does not stand if Redis has since lost the claim or the parameters that it rests on.
     local stands = args.number == number and (not args.mark or journal_reaches(study, args.mark[1], args.mark[2]))
     if verdict.state and stands then
-      record_result(run, number, args, error)
-    elseif trial.fate then
-      meet_fate(run, number)
+      record_result(run, trial, args, error)
+    elseif trial.result then
+      finish_as_decided(study, trial)
     elseif attempt.stopped then
-      stop_trial(study, number)
+      stop_trial(study, trial)
     else
       if verdict.count then trial[verdict.count] = (trial[verdict.count] or 0) + 1 end
-      run.waiting[tostring(number)] = verdict.need or attempt.need or {}
+      trial.need = verdict.need or attempt.need
+      set_state(study, trial, trial.state == 'paused' and 'paused' or 'ready')
     end
+  elseif not number then
+    raise_event(run, RUN_EVENT)  -- a scheduler has counted on a trial from it
   end
   changed(run)
-  settle(study)
+  end_runs_that_are_over(study)
   local checkpoint = number and peek(study_key(study, 'checkpoints'), number)
   return {collect = checkpoint and checkpoint.state ~= nil}
 end

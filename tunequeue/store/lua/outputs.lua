@@ -60,29 +60,24 @@ function ops.save(args, raw)
   end
   if old and old.location.path ~= new.location.path then drop_checkpoint(study, args.number) end
   put(study_key(study, 'checkpoints'), args.number, new)
-  local trial = edit(study_key(study, 'open'), args.number)
-  if trial.member and trial.member.parent then  -- it has a checkpoint of its own now, so its parent may go on
-    trial.member.parent = nil
-    changed(peek(KEY.runs, trial.run))
+  local trial = open_trial(study, args.number)
+  if trial.source then  -- it has a checkpoint of its own now
+    set_source(study, trial, nil)
+    set_state(study, trial, trial.state)
   end
   -- A trial that gets further between losses is not what keeps bringing workers down.
   if (new.step or -1) > (old and old.step or -1) then trial.losses = nil end
   local attempt = edit(KEY.attempts, args.attempt)
   if not attempt.saves then wake('dispatcher') end
   for _, rank in ipairs(ranks_of(attempt)) do rank.saves = true end
-  return {preempt = (attempt.preempt or attempt.kill_at) and true or false}
+  return {preempt = (attempt.preempt or attempt.kill_at) and true or false, trial = trial}
 end
 
-function ops.leftovers(args)
-  local pairs_, fields = call('HGETALL', study_key(args.study, 'checkpoints')), {}
-  for i = 1, #pairs_, 2 do fields[#fields + 1] = '"' .. pairs_[i] .. '":' .. pairs_[i + 1] end
-  local lent = {}
-  for _, number in ipairs(call('SMEMBERS', study_key(args.study, 'members'))) do
-    lent[#lent + 1] = peek(study_key(args.study, 'open'), number).member.parent
-  end
-  return '{"checkpoints":{' .. table.concat(fields, ',') .. '},"keep":' .. tally(args.study, 'keep')
-    .. ',"lent":' .. json_list(lent)
+function ops.stored_files(args)
+  local summary = '{"keep":' .. tally(args.study, 'keep')
+    .. ',"lent":' .. json_list(call('HVALS', study_key(args.study, 'lent')))
     .. ',"litter":' .. json_list(call('SMEMBERS', study_key(args.study, 'litter'))) .. '}'
+  return summary, call('HGETALL', study_key(args.study, 'checkpoints'))
 end
 
 function ops.forget(args)

@@ -1,27 +1,29 @@
 -- Every key that tunequeue keeps, and how its records are read and written. The files of this folder are
 -- joined into one script, so each operation is atomic. ARGV is its name, its JSON arguments, then raw bytes.
+-- model.py describes the records, and docs/architecture.md lists the operations with their guards.
 
-local FORMAT = 1
+local FORMAT = 2
 
 local KEY = {
   format = 'tunequeue:format',          -- the version of this layout
   studies = 'tunequeue:studies',        -- hash: name -> id
   last_study = 'tunequeue:last-study',  -- counter
   clock = 'tunequeue:clock',            -- hash: real, pool
-  runs = 'tunequeue:runs',              -- hash: id -> Run, while it lives
+  runs = 'tunequeue:runs',              -- hash: id -> RunRecord, while it lives
   attempts = 'tunequeue:attempts',      -- hash: id -> Attempt
   workers = 'tunequeue:workers',        -- hash: id -> Worker
   leases = 'tunequeue:leases',          -- sorted set: worker by the end of its lease
-  dispatcher = 'tunequeue:dispatcher',  -- hash: worker, round, expires
+  dispatcher = 'tunequeue:dispatcher',  -- hash: worker, protocol, round, expires
   drained = 'tunequeue:drained',        -- set of NAME and NAME:GPU
 }
 
 local STUDY_PARTS = {
   'about',        -- hash: name, directions, uid, keep, and the counts trials, finished, complete
   'journal',      -- list of Optuna journal entries
-  'open',         -- hash: number -> owner and history, for each unfinished trial
+  'open',         -- hash: number -> TrialRecord, for each unfinished trial
+  'scheduled',    -- hash: number -> TrialRecord, for each finished trial that had a scheduler
   'waiting',      -- sorted set of the numbers of WAITING trials
-  'members',      -- set of the numbers of the unfinished trials of populations
+  'lent',         -- hash: "STUDY:NUMBER" of a trial -> the number of the one here that is its source
   'replaced',     -- set of the numbers of failed trials that were queued again
   'sampler',      -- hash: origin, version, state, code_id, code, holder, expires
   'sampler:free', -- list that wakes whoever waits for the sampler
@@ -30,13 +32,16 @@ local STUDY_PARTS = {
   'checkpoints',  -- hash: number -> Checkpoint
   'blobs',        -- hash: name -> bytes
   'litter',       -- set of the Locations of ended runs' packages, until they are deleted
-  'runs',         -- hash: id -> Run, once it has ended
+  'runs',         -- hash: id -> RunRecord, once it has ended
 }
 local TRIAL_PARTS = {
   'log',          -- hash: head, tail, size, writer, piece
   'curves',       -- hash: "step:metric" -> value
 }
 local RUN_PARTS = {
+  'ready',        -- sorted set of the numbers of its ready trials
+  'paused',       -- set of the numbers of its paused trials that have no attempt
+  'events',       -- hash: number -> how many changes of that trial its scheduler has yet to see
   'finished',     -- list of trial numbers, in the order they finished
   'failures',     -- set of the places, in the run's order of trials, of those that failed
   'error',        -- the Ending of the latest failure
@@ -44,7 +49,7 @@ local RUN_PARTS = {
 
 local function study_key(study, part) return 'tunequeue:study:' .. study .. ':' .. part end
 local function trial_key(study, number, part) return study_key(study, 'trial:' .. number .. ':' .. part) end
-local function run_key(study, run, part) return study_key(study, 'run:' .. run .. ':' .. part) end
+local function run_key(run, part) return study_key(run.study, 'run:' .. run.id .. ':' .. part) end
 local function gang_key(gang) return 'tunequeue:gang:' .. gang end  -- hash: the roster by rank, and an ending
 local function assigned_key(worker) return 'tunequeue:worker:' .. worker .. ':attempts' end
 
@@ -60,11 +65,17 @@ local function wake(channel) to_wake[channel] = true end
 -- A record that `edit` returns is written back when the operation ends.
 local edited = {}
 
+-- A record that is no JSON object counts as absent, so that it holds up nothing else.
+local function decode(json)
+  local readable, record = pcall(cjson.decode, json)
+  return readable and type(record) == 'table' and record or nil
+end
+
 local function peek(key, field)
   local known = edited[key] and edited[key][tostring(field)]
   if known ~= nil then return known or nil end
   local json = call('HGET', key, field)
-  return json and cjson.decode(json) or nil
+  return json and decode(json) or nil
 end
 
 local function put(key, field, record)

@@ -3,6 +3,26 @@
 local CALLER_LEASE = 20
 local KEEP = 3
 
+-- A copy of the run with what is counted elsewhere, and the needs of its first `listed` ready trials.
+local function run_view(run, listed)
+  local view = {study_finished = study_finished(run.study), more_ready = call('ZCARD', run_key(run, 'ready')), ready = {}}
+  for field, value in pairs(run) do view[field] = value end
+  if run.scheduler then
+    view.paused_trials, view.events = call('SCARD', run_key(run, 'paused')), call('HLEN', run_key(run, 'events'))
+  end
+  if listed == 0 or view.more_ready == 0 then return view end
+  for _, number in ipairs(call('ZRANGE', run_key(run, 'ready'), 0, listed - 1)) do
+    local trial = peek(study_key(run.study, 'open'), number)
+    if trial then
+      view.ready[number], view.more_ready = trial.need or {}, view.more_ready - 1
+    else
+      view.notes = view.notes or {}
+      view.notes.unreadable = 'Trial ' .. number .. ' is set aside, as its record cannot be read. Stop the run to end the wait.'
+    end
+  end
+  return view
+end
+
 local function find_run(args)
   return peek(KEY.runs, args.run) or peek(study_key(args.study, 'runs'), args.run)
 end
@@ -15,12 +35,13 @@ function ops.submit(args, raw)
   local time = tick()
   if #raw > 0 then call('HSET', study_key(run.study, 'blobs'), run.package.path, table.concat(raw)) end
   call('HSET', study_key(run.study, 'about'), 'keep', run.keep_checkpoints or about(run.study, 'keep') or KEEP)
-  run.attempts, run.finished, run.failed, run.places, run.waiting = 0, 0, 0, 0, {}
+  run.attempts, run.finished, run.failed, run.places = 0, 0, 0, 0
   run.served, run.caller_until = time, time + CALLER_LEASE
   run.deadline = run.timeout and real_time() + run.timeout
   put(KEY.runs, run.id, run)
-  if reaches_target(run, run.best) then run.closed = 'target' elseif run.scheduler then gather_population(run) end
-  if run.closed or has_enough(run) then end_run(run) end
+  raise_event(run, RUN_EVENT)
+  if reaches_target(run, run.best) then close_run(run, 'target') end
+  if is_over(run) then end_run(run) end
   changed(run)
   wake('workers')
   return {}
@@ -29,12 +50,16 @@ end
 function ops.watch(args)
   local run = find_run(args)
   if not run then return refused(about(args.study, 'name') and 'no_run' or 'no_study') end
-  local finished = call('LRANGE', run_key(args.study, args.run, 'finished'), args.seen, -1)
-  return '{"run":' .. run_json(run) .. ',"finished":' .. json_list(finished) .. '}'
+  local finished = call('LRANGE', run_key(run, 'finished'), args.seen, -1)
+  return json_list(finished), {cjson.encode(run_view(run, 0))}
+end
+
+function ops.unplaced(args)
+  return {}, {call('ZRANGE', run_key(args.run, 'ready'), 0, -1), call('SMEMBERS', run_key(args.run, 'paused'))}
 end
 
 function ops.run_error(args)
-  return {}, {call('GET', run_key(args.study, args.run, 'error')) or ''}
+  return {}, {call('GET', run_key(args.run, 'error')) or ''}
 end
 
 function ops.caller_heartbeat(args)
@@ -60,16 +85,20 @@ function steer.pause(run) run.paused = 'user' end
 
 function steer.resume(run)
   run.paused = nil
-  call('DEL', run_key(run.study, run.id, 'failures'))
+  call('DEL', run_key(run, 'failures'))
 end
 
-function steer.close(run, args) run.closed = run.closed or args.why end
+function steer.close(run, args)
+  if args.error then call('SET', run_key(run, 'error'), args.error) end
+  close_run(run, args.why)
+end
 
 function steer.stop(run)
   run.closed, run.paused = 'stopped', nil
-  local numbers = {}
-  for number in pairs(run.waiting) do numbers[#numbers + 1] = tonumber(number) end
-  for _, number in ipairs(numbers) do stop_trial(run.study, number) end
+  for _, number in ipairs(unplaced(run)) do
+    local trial = open_trial(run.study, number)
+    if trial then stop_trial(run.study, trial) end
+  end
   for _, attempt in ipairs(where(KEY.attempts, 'run', run.id)) do
     attempt.stopped = true
     wake('worker:' .. attempt.worker)
@@ -95,16 +124,15 @@ function ops.steer(args)
   if not run then return {} end
   steer[args.action](run, args)
   changed(run)
-  settle(run.study)
+  end_runs_that_are_over(run.study)
   return {}
 end
 
 function ops.stop_trial(args)
   even_when_full()
-  if not peek(study_key(args.study, 'open'), args.number) then
-    return refused(args.number < tally(args.study, 'trials') and 'finished' or 'no_trial')
-  end
-  stop_trial(args.study, args.number)
-  settle(args.study)
+  local trial = open_trial(args.study, args.number)
+  if not trial then return refused(args.number < tally(args.study, 'trials') and 'finished' or 'no_trial') end
+  stop_trial(args.study, trial)
+  end_runs_that_are_over(args.study)
   return {}
 end

@@ -43,11 +43,15 @@ function ops.delete_study(args)
   if not name then return refused('no_study') end
   if #where(KEY.runs, 'study', study) > 0 then return refused('running') end
   call('HDEL', KEY.studies, name)
+  for _, json in ipairs(call('HVALS', study_key(study, 'open'))) do
+    local trial = decode(json)
+    if trial and trial.source then set_source(study, trial, nil) end
+  end
   for number = 0, tally(study, 'trials') - 1 do
     for _, part in ipairs(TRIAL_PARTS) do call('UNLINK', trial_key(study, number, part)) end
   end
   for _, run in ipairs(call('HKEYS', study_key(study, 'runs'))) do
-    for _, part in ipairs(RUN_PARTS) do call('UNLINK', run_key(study, run, part)) end
+    for _, part in ipairs(RUN_PARTS) do call('UNLINK', run_key({study = study, id = run}, part)) end
   end
   for _, part in ipairs(STUDY_PARTS) do call('DEL', study_key(study, part)) end
   return {}
@@ -56,32 +60,30 @@ end
 local function add_trial(study, note, entry)
   if note.replaces then call('SADD', study_key(study, 'replaced'), note.replaces) end
   call('RPUSH', study_key(study, 'journal'), entry)
-  local number = call('HINCRBY', study_key(study, 'about'), 'trials', 1) - 1
-  put(study_key(study, 'open'), number, {seed = note.seed})
-  if note.state == 'WAITING' then
-    call('ZADD', study_key(study, 'waiting'), number, number)
-  elseif note.state ~= 'RUNNING' then
-    close_trial(study, number, note.state)
+  local trial = new_record(study)
+  trial.seed = note.seed
+  if note.state == 'WAITING' or note.state == 'RUNNING' then
+    set_state(study, trial, string.lower(note.state))
+  else
+    close_trial(study, trial, note.state)
   end
-  settle(study)
+  end_runs_that_are_over(study)
   wake('dispatcher')
 end
 
-local function change_state(study, note, entry, trial)
-  local waiting = study_key(study, 'waiting')
-  if note.state == 'RUNNING' then
-    if call('ZREM', waiting, note.number) == 0 then return 'taken' end
-  elseif note.state == 'WAITING' then
-    if trial.run then return 'taken' end
-    call('ZADD', waiting, note.number, note.number)
+local function change_state(study, note, entry)
+  local trial = open_trial(study, note.number)
+  if note.state == 'RUNNING' or note.state == 'WAITING' then
+    if trial.run or (note.state == 'RUNNING' and trial.state ~= 'waiting') then return 'taken' end
+    set_state(study, trial, string.lower(note.state))
   else
     if trial.run then  -- a run's trial, ended from outside: in the dashboard, say
       write_attr(study, note.number, 'outcome', note.state == 'COMPLETE' and 'complete' or 'stopped')
     end
-    close_trial(study, note.number, note.state)
+    close_trial(study, trial, note.state)
   end
   call('RPUSH', study_key(study, 'journal'), entry)
-  settle(study)
+  end_runs_that_are_over(study)
 end
 
 -- `note` says what `entry` does, so that it need not be parsed here. Returns why not, if it is refused.
@@ -89,7 +91,7 @@ local function append(study, note, entry)
   if note.state and not note.number then return add_trial(study, note, entry) end
   local trial = note.number and peek(study_key(study, 'open'), note.number)
   if note.number and not trial then return note.number < tally(study, 'trials') and 'finished' or 'no_trial' end
-  if note.state then return change_state(study, note, entry, trial) end
+  if note.state then return change_state(study, note, entry) end
   if note.curve then
     call('HSET', trial_key(study, note.number, 'curves'), note.curve, entry)
   else

@@ -2,21 +2,23 @@
 
 local DISPATCHER_LEASE = 3
 
-local function pool_json(workers, attempts)
-  local runs = call('HVALS', KEY.runs)
-  for i, json in ipairs(runs) do
-    local run = cjson.decode(json)
-    runs[i] = run_json(run, run.scheduler and members_of(run))
+local READY_LISTED = 64  -- more than a round of dispatching starts
+
+-- The pool: a summary, then the id and JSON of each worker, attempt and run, which the caller decodes one by one.
+local function pool_view(workers, attempts, ready_listed)
+  local runs, time = call('HGETALL', KEY.runs), now()
+  for i = 2, #runs, 2 do
+    local readable, view = pcall(run_view, decode(runs[i]), ready_listed)
+    if readable then runs[i] = cjson.encode(view) end
   end
-  local time = now()
-  return string.format('{"now":%.6f,"real_time":%.6f,"size":%d', time, real_time(), call('ZCARD', KEY.leases))
-    .. ',"workers":' .. json_list(workers) .. ',"runs":' .. json_list(runs) .. ',"attempts":' .. json_list(attempts)
+  local summary = string.format('{"now":%.6f,"real_time":%.6f,"size":%d', time, real_time(), call('ZCARD', KEY.leases))
     .. ',"expired":' .. json_texts(call('ZRANGEBYSCORE', KEY.leases, '-inf', time))
     .. ',"drained":' .. json_texts(call('SMEMBERS', KEY.drained)) .. '}'
+  return summary, {workers, attempts, runs}
 end
 
 function ops.snapshot()
-  return pool_json(call('HVALS', KEY.workers), call('HVALS', KEY.attempts))
+  return pool_view(call('HGETALL', KEY.workers), call('HGETALL', KEY.attempts), READY_LISTED)
 end
 
 -- Renews the worker's lease, and returns the pool with only its own attempts.
@@ -25,20 +27,26 @@ function ops.heartbeat(args, raw)
   call('ZADD', KEY.leases, tick() + args.lost_after, args.worker)
   if call('HGET', KEY.workers, args.worker) ~= raw[1] then
     local joined = call('HSET', KEY.workers, args.worker, raw[1]) == 1
+    if joined then call('SET', KEY.format, FORMAT) end
     if joined or args.news then wake('dispatcher') end
   end
-  local attempts = call('SMEMBERS', assigned_key(args.worker))
-  for i, id in ipairs(attempts) do attempts[i] = call('HGET', KEY.attempts, id) end
-  return pool_json({}, attempts)
+  local attempts = {}
+  for i, id in ipairs(call('SMEMBERS', assigned_key(args.worker))) do
+    attempts[2 * i - 1], attempts[2 * i] = id, call('HGET', KEY.attempts, id) or ''
+  end
+  return pool_view({}, attempts, 1)
 end
 
 -- Takes or renews the dispatcher's lease, and returns the snapshot to plan from.
+-- A worker with a newer protocol takes it over, as only that can place every run.
 function ops.acquire_dispatcher_lease(args)
   even_when_full()
   local time = tick()
-  local lease = call('HMGET', KEY.dispatcher, 'worker', 'expires')
-  if lease[1] and lease[1] ~= args.worker and tonumber(lease[2]) > time then return refused('not_dispatcher') end
-  call('HSET', KEY.dispatcher, 'worker', args.worker, 'round', args.round, 'expires', time + DISPATCHER_LEASE)
+  local lease = call('HMGET', KEY.dispatcher, 'worker', 'expires', 'protocol')
+  local is_held = lease[1] and lease[1] ~= args.worker and tonumber(lease[2]) > time
+  if is_held and tonumber(lease[3]) >= args.protocol then return refused('not_dispatcher') end
+  call('HSET', KEY.dispatcher, 'worker', args.worker, 'protocol', args.protocol, 'round', args.round,
+    'expires', time + DISPATCHER_LEASE)
   return ops.snapshot()
 end
 
@@ -50,7 +58,10 @@ function ops.remove_worker(args)
   local removed = call('HDEL', KEY.workers, args.worker) == 1
   call('ZREM', KEY.leases, args.worker)
   if call('HGET', KEY.dispatcher, 'worker') == args.worker then call('DEL', KEY.dispatcher) end
-  for _, id in ipairs(call('SMEMBERS', assigned_key(args.worker))) do edit(KEY.attempts, id).revoked = args.how end
+  for _, id in ipairs(call('SMEMBERS', assigned_key(args.worker))) do
+    local attempt = edit(KEY.attempts, id) or {}
+    attempt.revoked = args.how
+  end
   call('DEL', assigned_key(args.worker))
   wake('dispatcher')
   wake('workers')

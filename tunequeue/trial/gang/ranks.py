@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 import os
+import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,13 +14,24 @@ import optuna
 
 from tunequeue.errors import Released
 from tunequeue.forkserver.protocol import Assignment, Channel, Claimed, Waiting
+from tunequeue.model import CheckpointKind, TrialRecord
 from tunequeue.optuna_ext.in_trial import TrialStudy
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.policy.outcomes import Ending
 from tunequeue.shipping import checkpoint_files, exceptions
-from tunequeue.store.ops import Claim
 from tunequeue.trial import context, endings
-from tunequeue.trial.attempt import TrialAttempt, describe, seed_anew, seed_generators
+from tunequeue.trial.attempt import TrialAttempt, describe, reseed_after_pause, seed_generators
+from tunequeue.trial.gang.messages import (
+    Answer,
+    AskCheckpoint,
+    AskDecision,
+    Begin,
+    Chunk,
+    Done,
+    Message,
+    RankChannel,
+    UseTrial,
+)
 from tunequeue.trial.gang.rendezvous import Gang
 from tunequeue.trial.runtime import RunRuntime
 
@@ -47,20 +58,18 @@ class Leader(TrialAttempt):
         self, runtime: RunRuntime, channel: Channel, study: TrialStudy, assignment: Assignment, gang: Gang
     ) -> None:
         super().__init__(runtime, channel, study, assignment)
-        self._lines = gang.lines
-        self._hosts = ",".join(dict.fromkeys(rank.host for rank in gang.roster))
-        self._cards = [card for rank in gang.roster for card in rank.cards]
+        self._lines, self._roster = gang.lines, gang.roster
         self._changed = threading.Condition()
         self._decisions: list[bool] = []
         self._saves = self._loads = self._gone = 0
         self._over = self._returned = False
-        self._first_load: tuple[checkpoint_files.CheckpointKind, IO[bytes]] | None = None
+        self._first_load: tuple[CheckpointKind, IO[bytes]] | None = None
         self._reading = threading.Lock()
 
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
         def with_others(trial: optuna.Trial) -> Any:
             for line in self._lines:
-                line.send(self._claim)
+                line.send(Begin(self._claim))
                 threading.Thread(target=self._serve, args=(line,), daemon=True).start()
             value, self._returned = objective(trial), True
             return value
@@ -89,11 +98,12 @@ class Leader(TrialAttempt):
             self._decisions.append(decision)
         return decision
 
-    def _keep(self, state: object, path: Path | None) -> None:
+    def _keep(self, state: object, path: Path | None) -> TrialRecord | None:
         with self._reading:
-            super()._keep(state, path)
+            record = super()._keep(state, path)
         with self._changing():
             self._saves += 1
+        return record
 
     def load(self) -> Any:
         with self._reading:
@@ -103,35 +113,33 @@ class Leader(TrialAttempt):
                 self._loads += 1
         return super().load()
 
-    def _serve(self, line: Connection) -> None:
+    def _serve(self, line: RankChannel) -> None:
         try:
-            while request := line.recv():
-                name, *args = request
+            while (request := line.receive()) and not isinstance(request, Done):
                 try:
-                    line.send((True, getattr(self, f"_answer_{name}")(line, *args)))
+                    line.send(Answer(pickle.dumps(self._answer(line, request))))
                 except Exception as error:
-                    line.send((False, (exceptions.pack(error), str(error))))
+                    line.send(Answer(exceptions.pack(error), str(error)))
         except BaseException:  # the rank has gone, or the trial is no longer ours; either ends the gang
-            line.close()
+            line.socket.close()
         with self._changing():
             self._gone += 1
 
-    def _answer_get(self, line: Connection, name: str) -> Any:
-        return getattr(self._trial, name)
+    def _answer(self, line: RankChannel, request: Message) -> Any:
+        match request:
+            case UseTrial(name, None):
+                return getattr(self._trial, name)
+            case UseTrial(name, bytes(arguments)):
+                args, kwargs = pickle.loads(arguments)
+                return getattr(self._trial, name)(*args, **kwargs)
+            case AskDecision(place):
+                with self._changed:
+                    self._changed.wait_for(lambda: place < len(self._decisions) or self._over)
+                    return self._decisions[min(place, len(self._decisions) - 1)] if self._decisions else False
+            case AskCheckpoint(loads, saves, begun):
+                return self._send_checkpoint(line, loads, saves, begun)
 
-    def _answer_call(self, line: Connection, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return getattr(self._trial, name)(*args, **kwargs)
-
-    def _answer_attr(self, line: Connection, key: str, value: Any) -> None:
-        self._trial.offer_user_attr(key, value)
-
-    def _answer_decision(self, line: Connection, n: int) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: n < len(self._decisions) or self._over)
-            return self._decisions[min(n, len(self._decisions) - 1)] if self._decisions else False
-
-    def _answer_checkpoint(self, line: Connection, loads: int, saves: int, begun: bool) -> str | None:
-        """`loads` and `saves` count the rank's earlier ones. It has `begun` once it has loaded, reported or saved."""
+    def _send_checkpoint(self, line: RankChannel, loads: int, saves: int, begun: bool) -> str | None:
         with self._changed:
             self._changed.wait_for(lambda: self._saves >= saves or self._over or self._loads > loads)
             self._changed.wait_for(lambda: self._saves >= saves or self._over, _SAVE_SECONDS)
@@ -143,7 +151,7 @@ class Leader(TrialAttempt):
             with contextlib.nullcontext() if pinned else file:
                 file.seek(0)
                 while chunk := file.read(_CHUNK_BYTES):
-                    line.send(chunk)
+                    line.send(Chunk(chunk))
         return kind
 
 
@@ -163,13 +171,14 @@ class Follower:
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
         runtime, attempt = self._runtime, self._attempt
         try:
-            claim: Claim = self._receive("begin the trial")
-            self._claim = claim
-            attempt.number = claim.number
-            self._channel.send(Claimed(claim.number, 0))
-            self.current = describe(runtime, attempt, claim)
-            seed_generators(claim.seed)
-            trial = _FollowerTrial(self, self._study, runtime.run.study * TRIALS_PER_STUDY + claim.number)
+            begin = self._receive("begin the trial")
+            assert isinstance(begin, Begin)
+            self._claim, record = begin.claim, begin.claim.trial
+            attempt.number = record.number
+            self._channel.send(Claimed(record.number, 0))
+            self.current = describe(runtime, attempt, record)
+            seed_generators(record.seed)
+            trial = _FollowerTrial(self, self._study, runtime.run.study * TRIALS_PER_STUDY + record.number)
             with context.running_as(self, self._scratch):
                 context.call_objective(objective, trial)
             ending = Ending("complete")
@@ -178,29 +187,32 @@ class Follower:
         except BaseException as error:
             return endings.printed(endings.of_objective(error, runtime, bool(attempt.cards), catch))
         with contextlib.suppress(OSError):
-            self._line.send(None)
+            self._line.send(Done())
             self._line.poll(_FOLLOWER_LINGER_SECONDS)
         return ending
 
-    def _receive(self, awaited: str) -> Any:
-        try:
+    def _receive(self, awaited: str) -> Message:
+        with contextlib.suppress(OSError):
             if not self._line.poll(_QUIET_SECONDS):
                 with _showing(self._channel, f"waiting for rank 0 to {awaited}"):
                     self._line.poll(None)
-            return self._line.recv()
-        except (OSError, EOFError):
-            raise Released from None
+            if message := self._line.receive():
+                return message
+        raise Released
 
-    def ask(self, *request: object, awaited: str = "answer", into: IO[bytes] | None = None) -> Any:
+    def ask(self, request: Message, awaited: str = "answer", into: IO[bytes] | None = None) -> Any:
         with self._asking:
             with contextlib.suppress(OSError):
                 self._line.send(request)
-            while isinstance(reply := self._receive(awaited), bytes) and into:
-                into.write(reply)
-        succeeded, result = reply
-        if not succeeded:
-            raise exceptions.unpack(result[0], result[1], traceback="")
-        return result
+            while isinstance(reply := self._receive(awaited), Chunk) and into:
+                into.write(reply.data)
+        assert isinstance(reply, Answer)
+        if reply.error is not None:
+            raise exceptions.unpack(reply.pickled, reply.error, traceback="")
+        return pickle.loads(reply.pickled)
+
+    def call(self, method: str, /, *args: object, **kwargs: object) -> Any:
+        return self.ask(UseTrial(method, pickle.dumps((args, kwargs))))
 
     def log(self, step: int, metric: str, value: bytes) -> None:
         pass
@@ -211,11 +223,11 @@ class Follower:
     def load(self) -> Any:
         """From rank 0, since this host may not see where the checkpoint lies."""
         loads, begun, self.begun = next(self._loads), self.begun, True
-        if self._runtime.run.scheduler and not loads:
-            seed_anew(self._claim)
+        if not loads:
+            reseed_after_pause(self._claim)
         os.makedirs(self._scratch, exist_ok=True)
         with tempfile.TemporaryFile(dir=self._scratch) as file:
-            kind = self.ask("checkpoint", loads, self._saves, begun, awaited="save", into=file)
+            kind = self.ask(AskCheckpoint(loads, self._saves, begun), awaited="save", into=file)
             file.seek(0)
             return kind and checkpoint_files.read(file, kind, lambda: Path(tempfile.mkdtemp(dir=self._scratch)))
 
@@ -233,17 +245,17 @@ class _FollowerTrial(optuna.Trial):
         self._follower.begun = True
 
     def set_user_attr(self, key: str, value: Any) -> None:
-        self._follower.ask("attr", key, value)
+        self._follower.call("offer_user_attr", key, value)
 
     def should_prune(self) -> bool:
         self._follower.begun = True
-        return bool(self._follower.ask("decision", next(self._decisions), awaited="call should_prune"))
+        return bool(self._follower.ask(AskDecision(next(self._decisions)), awaited="call should_prune"))
 
 
 def _forwarded(name: str, original: object) -> object:
     if isinstance(original, property):
-        return property(lambda self: self._follower.ask("get", name))
-    return lambda self, *args, **kwargs: self._follower.ask("call", name, args, kwargs)
+        return property(lambda self: self._follower.ask(UseTrial(name)))
+    return lambda self, *args, **kwargs: self._follower.call(name, *args, **kwargs)
 
 
 for _name, _original in vars(optuna.Trial).items():

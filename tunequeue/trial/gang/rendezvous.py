@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from multiprocessing import AuthenticationError, connection
 from typing import NamedTuple
@@ -21,9 +21,10 @@ from tunequeue.model import Attempt, Rank
 from tunequeue.policy.gangs import LOOPBACK, RankInfo, meeting_address
 from tunequeue.policy.outcomes import Ending, classify_error
 from tunequeue.store import ops
-from tunequeue.store.client import outage_seconds
 from tunequeue.trial import resources
+from tunequeue.trial.gang.messages import RankChannel
 from tunequeue.trial.runtime import RunRuntime
+from tunequeue.util.outage import outage_seconds
 from tunequeue.util.text import duration
 
 _SECONDS = 60  # NCCL takes a good part of this to start on eight cards
@@ -34,7 +35,7 @@ _POLL_SECONDS, _SLOW_POLL_SECONDS = 0.005, 0.2
 
 class Gang(NamedTuple):
     roster: list[RankInfo]
-    lines: list[connection.Connection]  # rank 0's to all the others, or another's to rank 0
+    lines: list[RankChannel]  # rank 0's to all the others, or another's to rank 0
 
 
 def meet(runtime: RunRuntime, channel: Channel, attempt: Attempt, rank: Rank) -> Gang:
@@ -128,21 +129,19 @@ def _or_decline(channel: Channel, rank: Rank, where: str) -> Iterator[None]:
         timer.cancel()
 
 
-def _admit(door: socket.socket, count: int, secret: str) -> list[connection.Connection]:
-    lines: list[connection.Connection] = []
+def _admit(door: socket.socket, count: int, secret: str) -> list[RankChannel]:
+    lines: list[RankChannel] = []
     admitted = threading.Semaphore(0)
 
-    def greet(line: connection.Connection) -> None:
+    def greet(connected: socket.socket) -> None:
         with contextlib.suppress(OSError, EOFError, AssertionError, AuthenticationError):
-            connection.deliver_challenge(line, secret.encode())
-            connection.answer_challenge(line, secret.encode())
-            lines.append(line)
+            lines.append(_authenticate(connected, secret, connection.deliver_challenge, connection.answer_challenge))
             admitted.release()
 
     def accept() -> None:
         with door, contextlib.suppress(OSError):
             while True:  # each in a thread, so that a stranger who says nothing holds up nobody
-                threading.Thread(target=greet, args=(_line(door.accept()[0]),), daemon=True).start()
+                threading.Thread(target=greet, args=(door.accept()[0],), daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
     for _ in range(count):
@@ -152,20 +151,21 @@ def _admit(door: socket.socket, count: int, secret: str) -> list[connection.Conn
     return lines
 
 
-def _call(address: str, first: RankInfo) -> connection.Connection:
-    line = _line(socket.create_connection((address, first.port)))
-    connection.answer_challenge(line, first.secret.encode())
-    connection.deliver_challenge(line, first.secret.encode())
-    return line
+def _call(address: str, first: RankInfo) -> RankChannel:
+    connected = socket.create_connection((address, first.port))
+    return _authenticate(connected, first.secret, connection.answer_challenge, connection.deliver_challenge)
 
 
-def _line(connected: socket.socket) -> connection.Connection:
+def _authenticate(connected: socket.socket, secret: str, *steps: Callable[..., None]) -> RankChannel:
     connected.setblocking(True)
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection.Connection(connected.detach())
+    with connection.Connection(os.dup(connected.fileno())) as handshake:
+        for step in steps:
+            step(handshake, secret.encode())
+    return RankChannel(connected)
 
 
-def _set_variables(rank: Rank, size: int, address: str, port: int, lines: list[connection.Connection]) -> None:
+def _set_variables(rank: Rank, size: int, address: str, port: int, lines: list[RankChannel]) -> None:
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), rank.index),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
@@ -179,8 +179,7 @@ def _set_variables(rank: Rank, size: int, address: str, port: int, lines: list[c
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
     # Left alone, gloo offers the address of the host's name, and NCCL may take a container bridge.
-    with socket.socket(fileno=os.dup(lines[0].fileno())) as line:
-        own = line.getsockname()[0].removeprefix("::ffff:")
+    own = lines[0].socket.getsockname()[0].removeprefix("::ffff:")
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

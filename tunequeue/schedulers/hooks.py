@@ -1,0 +1,70 @@
+"""A scheduler's part within a trial's process. The default does for one that needs only `_decide`."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from optuna.trial import FrozenTrial
+
+from tunequeue.errors import OptionError
+from tunequeue.model import RunRecord, TrialRecord
+from tunequeue.schedulers import registry
+
+
+class Completed(BaseException):
+    """The trial has trained all that it is to, and its last report is its result."""
+
+
+class Unfit(BaseException):
+    """The objective cannot be used with the scheduler, which fails the run.
+
+    Not an `Exception`, so that neither the objective nor `catch` hides it.
+    """
+
+    def __init__(self, message: str) -> None:
+        self.error = OptionError(message)
+
+
+class TrialHooks:
+    """Called as the objective goes on. Any of them may raise `Completed` or `Unfit`."""
+
+    def __init__(
+        self,
+        run: RunRecord,
+        trial: TrialRecord,
+        study_trials: Callable[[], Sequence[FrozenTrial]],
+        note: Callable[[str, str], None],
+    ) -> None:
+        """`note` tells the user something, once for each topic."""
+        self.run, self.trial, self.study_trials, self.note = run, trial, study_trials, note
+
+    def fixed_params(self) -> dict[str, Any]:
+        """Parameters that the trial takes in place of the sampler's."""
+        return {}
+
+    def steps(self, step: int) -> int:
+        """How many steps the trial has done once it has reported `step`. `until` is measured in these."""
+        return sum(reported <= step for reported in self.study_trials()[self.trial.number].intermediate_values)
+
+    def should_prune(self, ask_pruner: Callable[[], bool]) -> bool:
+        """A scheduler takes the pruner's place."""
+        return not self.run.scheduler and ask_pruner()
+
+    def on_resume(self, step: int) -> None:
+        """The objective is about to start, and has a checkpoint that was saved after `step`."""
+
+    def on_load(self) -> None:
+        pass
+
+    def before_report(self, step: int) -> None:
+        pass
+
+    def after_save(self, step: int) -> None:
+        pass
+
+    def after_return(self) -> None:
+        pass
+
+
+def hooks_for(run: RunRecord) -> type[TrialHooks]:
+    return pkgutil.resolve_name(registry.from_spec(run.scheduler)._hooks) if run.scheduler else TrialHooks
