@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 import pytest
 import redis
+import warm
 from fake_nvml import fake_nvml
 from gates import Board, eventually
 
@@ -220,11 +221,15 @@ class Lab:
 
     def cli(self, *args, local=False, status=0, env=None, stdin=""):
         """Runs a command, checks its exit status, and returns what it printed (its errors, if it is to fail)."""
+        args = list(map(str, args))
+        # One that may start processes, send its own state to workers or read variables at start-up is started afresh.
+        cold = local or env or {"run", "worker", "doctor"} & set(args[:1])
         env = {**os.environ, **({} if local else {"TUNEQUEUE_URL": self.url}), **(env or {})}
-        command = [sys.executable, "-m", "tunequeue", *map(str, args)]
-        done = subprocess.run(
-            command, cwd=self.project, env=env, input=stdin, capture_output=True, text=True, timeout=120
-        )
+        options = {"cwd": self.project, "env": env, "input": stdin, "timeout": 120}
+        if cold:
+            done = subprocess.run([sys.executable, "-m", "tunequeue", *args], capture_output=True, text=True, **options)
+        else:
+            done = warm.run(args, **options)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback (most" not in done.stderr
         return done.stderr if status else done.stdout

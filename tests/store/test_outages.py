@@ -140,12 +140,11 @@ def test_a_save_that_redis_has_lost_still_serves_with_its_report(lab, board):
     assert len(board.read("saved")) == 2
 
 
-def test_a_running_trial_writes_again_what_redis_has_lost_of_it(lab, board):
-    lab.worker()
-    study = lab.study()
+def test_a_running_trial_writes_again_what_redis_has_lost_of_it(pool, board):
+    study = pool.study()
     run = study.submit(reporter(board), n_trials=1)
     board.wait("step", 5)
-    lab.redis.client.ltrim(f"tunequeue:study:{study._study_id}:journal", 0, 1)  # keeps the study and the trial
+    pool.redis.client.ltrim(f"tunequeue:study:{study._study_id}:journal", 0, 1)  # keeps the study and the trial
     board.post("finish")
     run.wait(60)
 
