@@ -2,14 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 # The version that the demo, the tests and the docs' figures are run with. Users' own torch may be any from 2.4.
 TORCH ?= torch==2.13.0
+PYTEST = $(VENV)/bin/python -m pytest -n 3
 
-.PHONY: demo test lint test-gpu
+.PHONY: demo test test-slow test-all lint test-gpu
 
 demo: $(VENV)/demo
 	$(VENV)/bin/python examples/digits.py
 
-test: $(VENV)/dev
-	$(VENV)/bin/python -m pytest -n 3
+# The quick tests need only the `test` extra, which `dev` includes.
+test: $(or $(wildcard $(VENV)/dev),$(VENV)/test)
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/dev
+	$(PYTEST) -m slow
+
+test-all: $(VENV)/dev
+	$(PYTEST)
 
 lint: $(VENV)/dev
 	$(VENV)/bin/ruff check .
@@ -28,4 +36,8 @@ $(VENV)/bin/pip:
 
 $(VENV)/demo $(VENV)/dev: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" --editable ".[$(@F)]"
+	touch $@
+
+$(VENV)/test: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/python -m pip install --quiet --editable ".[test]"
 	touch $@

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 
 from lab import need
-from selenium import webdriver
 
 FLAGS = (
     "--headless",
@@ -25,6 +24,8 @@ FLAGS = (
 
 @contextlib.contextmanager
 def chromium():
+    from selenium import webdriver
+
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium-browser") or need("chromium")
     service = webdriver.ChromeService(need("chromedriver"))  # given a path, Selenium fetches no driver

@@ -15,6 +15,8 @@ from lab import TESTS
 from search import report as search_report
 from search import strategies
 
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = TESTS.parent / "benchmarks"
 
 

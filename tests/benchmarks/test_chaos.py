@@ -7,6 +7,8 @@ from chaos import checker, plan, scenarios, unfenced
 from chaos.checker import Evidence
 from chaos.witness import is_result
 
+pytestmark = pytest.mark.slow
+
 
 def rules(violations):
     return {violation.rule for violation in violations}

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from lab import TESTS
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_benchmark_runs_and_claims_nothing_without_cuda(lab):
     if any(Path(importlib.util.find_spec("torch").origin).parent.glob("lib/*torch_cuda*")):

@@ -10,6 +10,7 @@ import sys
 import termios
 
 import optuna
+import pytest
 
 import tunequeue
 
@@ -99,6 +100,7 @@ def test_status_and_top_say_why_a_run_waits(lab):
     assert (worker["labels"], worker["cpu_slots"]) == ({"site": "lab", "rack": "2"}, 7)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_a_command_quietly(lab):
     study = lab.study("long")
     study.add_trials([optuna.create_trial(value=1, user_attrs={"pad": "x" * 10_000})] * 50)
@@ -125,6 +127,7 @@ def in_terminal(lab, columns, *words, **env):
     return shown.decode()
 
 
+@pytest.mark.slow
 def test_a_narrow_terminal_loses_nothing_and_no_color_is_obeyed(pool):
     study = pool.study()
     params = {f"parameter_{n}": 0.123456 + n for n in range(8)}
@@ -140,6 +143,7 @@ def test_a_narrow_terminal_loses_nothing_and_no_color_is_obeyed(pool):
     assert not colour.search(in_terminal(pool, 80, "doctor", NO_COLOR="1"))
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_flags_and_the_names_that_are_safe_to_insert(pool):
     for name in ("complete-me", "complete;me", "complete $(me)"):
         pool.study(name)

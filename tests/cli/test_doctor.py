@@ -31,6 +31,7 @@ def troubles(findings):
     return {f["check"]: f"{f['level']}: {f['found']} {f['mend']}" for f in findings if f["level"] != "ok"}
 
 
+@pytest.mark.slow
 def test_a_sound_pool_passes_and_a_worker_with_other_versions_is_named(lab):
     lab.redis = Redis(lab, password="hunter2")
     lab.worker("--name", "same")
@@ -71,6 +72,7 @@ def test_each_fault_of_a_redis_is_found(lab):
     assert "--password-file" in troubles(checks.examine(lab.url, None))["redis"]
 
 
+@pytest.mark.slow
 def test_a_redis_on_a_network_without_a_password_is_a_problem(lab):
     can("unshare", "--net", need("ip"), "link")
     alone = 'ip link set lo up && ip address add 192.0.2.1 dev lo && exec "$@"'  # in a network of its own
@@ -95,6 +97,7 @@ def examine(lab, *flags, env):
     return status, troubles(report["findings"]), command.output
 
 
+@pytest.mark.slow
 def test_gpus_and_torch_are_checked_though_redis_is_away(lab):
     gpus = lab.gpus(3)
     gpus.set(1, lost=1)
@@ -111,6 +114,7 @@ def test_gpus_and_torch_are_checked_though_redis_is_away(lab):
     assert status == 1 and "does not match its library; reboot" in found["driver"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "fails_on", "verdict"),
     [

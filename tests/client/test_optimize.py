@@ -102,6 +102,7 @@ def test_after_stop_from_the_objective_running_trials_finish(pool, board):
     assert states(study) == ["COMPLETE"] * 2
 
 
+@pytest.mark.slow
 def test_after_the_timeout_no_trial_starts_and_running_ones_finish(pool, board):
     study = pool.study()
     run = study.submit(lambda trial: board.wait("go") and 1, timeout=8, n_jobs=1)
@@ -112,6 +113,7 @@ def test_after_the_timeout_no_trial_starts_and_running_ones_finish(pool, board):
     assert states(study) == ["COMPLETE"]
 
 
+@pytest.mark.slow
 def test_the_seed_decides_each_trials_generators(pool):
     def objective(trial):
         trial.set_user_attr("drawn", [random.random(), numpy.random.rand()])

@@ -25,6 +25,7 @@ def learner(board, together):
     return objective
 
 
+@pytest.mark.slow
 def test_hyperband_asha_and_bohb_prune_and_keep_their_budgets_with_16_at_once(lab, board, capfd):
     lab.worker("--cpu-slots", 16)
     strategies = {
@@ -41,6 +42,7 @@ def test_hyperband_asha_and_bohb_prune_and_keep_their_budgets_with_16_at_once(la
     assert "prunes nothing" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pruner", [MedianPruner(2), HyperbandPruner(), SuccessiveHalvingPruner()])
 def test_a_pruner_that_is_blind_in_the_first_wave_is_pointed_out(pool, board, capfd, pruner):
     pool.study(pruner=pruner).optimize(learner(board, 3), n_trials=3)
@@ -60,6 +62,7 @@ def test_target_ends_a_run_that_nobody_watches_and_holds_for_the_next(pool, capf
     assert len(study.trials) == 4 and "its target is reached" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_patience_counts_trials_since_the_studys_best(pool):
     def objective(trial):
         if trial.number == 5:

@@ -17,6 +17,8 @@ import redis
 from gates import eventually
 from lab import TESTS, can, free_port, need
 
+pytestmark = pytest.mark.slow
+
 ROOT = TESTS.parent
 
 

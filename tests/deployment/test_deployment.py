@@ -8,13 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
 import redis
 import yaml
 from gates import eventually, steps_begun
 from lab import TESTS, free_port, need
 from slurm import FILES, Slurm
+
+pytestmark = pytest.mark.slow
 
 WORKERS = TESTS.parent / "workers"
 TUNE = """
@@ -126,6 +127,8 @@ def test_the_systemd_units_are_valid_and_their_commands_make_a_pool(lab):
 
 
 def test_the_kubernetes_manifests_fit_the_schema_and_their_commands_make_a_pool(lab):
+    import kubernetes_validate
+
     folder, port = Path(shutil.copytree(WORKERS / "kubernetes", lab.folder / "kubernetes")), free_port()
     (folder / "password").write_text("x")
     rendered = subprocess.check_output([need("kubectl"), "kustomize", folder])

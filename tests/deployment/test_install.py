@@ -15,6 +15,8 @@ from packaging.requirements import Requirement
 
 import tunequeue
 
+pytestmark = pytest.mark.slow
+
 ROOT = TESTS.parent
 STUDY = """
     import tunequeue

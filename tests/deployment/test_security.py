@@ -57,6 +57,7 @@ def locked_server(lab, program, certificates):
     return port, data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["redis-server", "valkey-server"])
 def test_a_study_runs_as_an_acl_user_over_tls_and_no_secret_gets_out(lab, board, certificates, program):
     port, data = locked_server(lab, program, certificates)

@@ -20,6 +20,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [f"docs/{name}.md" for name in ("first-study", "from-optuna", "strategies", "frameworks")]
 )
@@ -31,6 +32,7 @@ def test_the_pages_examples_run(lab, page):
             assert lab.cli(*shlex.split(command)[1:], local=True)
 
 
+@pytest.mark.slow
 def test_the_one_line_examples_run(lab):
     lab.worker(gpus=lab.gpus(4))
     lines = [line for page in ("resources", "gangs") for line in blocks(f"docs/{page}.md", "python")]
@@ -42,6 +44,7 @@ def test_the_one_line_examples_run(lab):
     assert (study["finished"], study["best_value"]) == (3, 1)
 
 
+@pytest.mark.slow
 def test_the_demo_prunes_and_passes_97_percent(lab):
     lab.start([sys.executable, ROOT / "examples" / "digits.py"]).succeeds(200)
     trials = lab.cli_json("trials", "digits", local=True)

@@ -10,6 +10,8 @@ from trainings import assert_trained_as, play, seen
 
 import tunequeue
 
+pytestmark = pytest.mark.slow
+
 SCENES = ["", "crash", "crash child", "finished", "hopeless", "typo", "apart"]
 
 

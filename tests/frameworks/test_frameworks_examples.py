@@ -4,8 +4,11 @@ import math
 import sys
 from pathlib import Path
 
+import pytest
 from lab import states
 from network import Network
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "workers", "SLURM_NTASKS": "2", "SLURM_NODELIST": "near,far"}

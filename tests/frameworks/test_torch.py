@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from trainings import play, seen
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

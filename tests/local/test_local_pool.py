@@ -49,6 +49,7 @@ def test_scripts_share_the_redis_but_not_workers_and_nothing_outlives_the_last(l
     assert lab.local_processes() == []
 
 
+@pytest.mark.slow
 def test_other_users_cannot_reach_it(lab, board):
     if os.geteuid():
         lacking("root, to act as another user")
@@ -70,6 +71,7 @@ def test_a_submitted_run_keeps_the_pool_until_it_ends(lab, board):
     assert [trial["state"] for trial in lab.cli_json("trials", "a", local=True)] == ["COMPLETE"] * 2
 
 
+@pytest.mark.slow
 def test_a_change_of_environment_between_runs_holds(lab):
     lab.script(
         """
@@ -85,6 +87,7 @@ def test_a_change_of_environment_between_runs_holds(lab):
     eventually(lambda: not lab.local_processes(), describe=lab.local_processes)
 
 
+@pytest.mark.slow
 def test_up_serves_scripts_and_other_hosts_until_down(lab, board):
     port = free_port()
     said = lab.cli("up", "--listen", f"127.0.0.1:{port}", local=True, env={"MARK": "up", "TUNEQUEUE_CPU_SLOTS": "1"})
@@ -107,6 +110,7 @@ def test_up_serves_scripts_and_other_hosts_until_down(lab, board):
     eventually(lambda: not lab.local_processes(), describe=lab.local_processes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "message"),
     [({"TUNEQUEUE_CPU_SLOTS": "many"}, "TUNEQUEUE_CPU_SLOTS"), ({"TUNEQUEUE_LABEL": "lab"}, "NAME=VALUE")],
@@ -129,6 +133,7 @@ def test_an_operation_that_a_power_cut_has_torn_is_never_applied_in_part(lab):
     assert [study["name"] for study in lab.cli_json("studies", local=True)] == ["whole"]
 
 
+@pytest.mark.slow
 def test_a_pool_that_is_open_on_another_host_is_refused(lab):
     home = lab.project / ".tunequeue/redis"
     home.mkdir(parents=True)
@@ -139,6 +144,7 @@ def test_a_pool_that_is_open_on_another_host_is_refused(lab):
     assert lab.cli_json("studies", local=True) == []
 
 
+@pytest.mark.slow
 def test_looking_at_a_folder_without_a_pool_makes_none(lab):
     assert "No worker" in lab.cli("status", local=True)
     assert "no pool" in lab.cli("down", local=True)

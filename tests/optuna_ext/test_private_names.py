@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 
 import optuna
+import pytest
 from optuna import pruners, samplers
 
 from tunequeue.optuna_ext import private
@@ -33,6 +34,7 @@ def test_a_trials_own_view_can_be_read_and_cut():
     assert private.last_report(trial) == (1, 0)
 
 
+@pytest.mark.slow  # GPSampler needs torch
 def test_which_suggestions_and_samplers_need_the_lock():
     class Noting(private.HookedTrial):
         def _around_suggestion(self, draws):

@@ -112,7 +112,12 @@ def history(study):
     return [(t.state, t.params, t.values, t.intermediate_values, t.constraints) for t in study.trials]
 
 
-@pytest.mark.parametrize("name", SEARCHES)
+QUICK = ("tpe", "own-sampler", "hyperband")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in SEARCHES]
+)
 def test_one_trial_at_a_time_gives_optunas_own_sequence(pool, name):
     objective, arguments = SEARCHES[name]()
     plain = optuna.create_study(study_name=name, **arguments)
@@ -129,6 +134,7 @@ def test_one_trial_at_a_time_gives_optunas_own_sequence(pool, name):
     assert ("PRUNED" in states(ours)) == ("pruner" in arguments)
 
 
+@pytest.mark.slow
 def test_the_sequence_goes_on_across_runs_asks_and_scripts(pool):
     plain = optuna.create_study(sampler=annealer())
     plain.optimize(bowl, n_trials=7)
@@ -170,6 +176,7 @@ def test_a_study_has_the_sampler_and_pruner_last_used(pool):
     assert (type(loaded.sampler), type(loaded.pruner)) == (samplers.QMCSampler, pruners.NopPruner)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["random", "tpe", "qmc", "cmaes"])
 def test_in_parallel_a_seed_repeats_no_point(pool, name):
     objective, arguments = SEARCHES[name]()
@@ -178,6 +185,7 @@ def test_in_parallel_a_seed_repeats_no_point(pool, name):
     assert len({tuple(trial.params.values()) for trial in study.trials}) == 16
 
 
+@pytest.mark.slow
 def test_qmc_does_not_start_over_when_running_trials_show_more_of_the_space(pool, board):
     def objective(trial):
         board.wait("chosen", trial.number)
@@ -232,6 +240,7 @@ def test_brute_force_refuses_a_changed_range_also_beside_a_running_trial(lab):
         study.ask().suggest_int("a", 10, 13)
 
 
+@pytest.mark.slow
 def test_a_grid_with_enqueued_and_retried_trials(pool, board):
     def objective(trial):
         a = trial.suggest_int("a", 0, 3)
@@ -249,6 +258,7 @@ def test_a_grid_with_enqueued_and_retried_trials(pool, board):
     assert sorted(complete) == list(itertools.product(*GRID.values()))
 
 
+@pytest.mark.slow
 def test_pruning_uses_the_reports_of_other_hosts(lab):
     def objective(trial):
         trial.report(trial.number, 0)

@@ -63,6 +63,7 @@ def test_optunas_own_reader_sees_the_same_study(pool):
     assert all(abs((datetime.now() - trial.datetime_complete).total_seconds()) < 300 for trial in stock.trials)
 
 
+@pytest.mark.slow
 def test_a_study_goes_from_sqlite_and_back(lab, storage):
     original = optuna.create_study(study_name="old", storage="sqlite:///in.db", direction="maximize")
     original.set_user_attr("owner", "lab")

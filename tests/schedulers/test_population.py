@@ -72,6 +72,7 @@ def test_the_worst_give_way_to_children_of_the_best(pool, board, n_jobs, steps):
         assert child.params["rate"] in (parent.params["rate"] * 0.8, min(parent.params["rate"] * 1.2, 100))
 
 
+@pytest.mark.slow
 def test_a_population_outlives_a_worker_a_crash_a_failure_and_its_script(lab, board):
     def hook(trial, step):
         first = not board.read(f"{trial.number}-{step}")
@@ -122,6 +123,7 @@ def test_a_parents_checkpoint_is_kept_for_its_child_though_the_parent_is_stopped
     assert study.trials[3].value == pytest.approx(18 + 2 * study.trials[3].params["rate"])
 
 
+@pytest.mark.slow
 def test_members_may_be_gangs_and_a_target_ends_them_at_a_meeting(pool, board):
     study = pool.study(direction="maximize")
     for rate in (10, 1):
@@ -134,6 +136,7 @@ def test_members_may_be_gangs_and_a_target_ends_them_at_a_meeting(pool, board):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_line_keeps_its_split_of_the_data_and_draws_new_batches_in_each_turn(pool, board, processes):
     def objective(trial):
@@ -161,6 +164,7 @@ def test_a_loop_that_ends_at_a_meeting_is_pointed_out(pool, board, capfd):
     assert "Set max_steps to the loop's length" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_example_trains_children_at_their_own_rates_and_best_prints_the_schedule(pool):
     example = TESTS.parent / "examples" / "population.py"
     flags = "--population=4", "--epochs=6", "--interval=2"

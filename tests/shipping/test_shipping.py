@@ -5,7 +5,6 @@ import sys
 import venv
 from pathlib import Path
 
-import jupyter_client
 import pytest
 from gates import eventually
 from lab import hiding, states
@@ -92,6 +91,7 @@ def test_editing_the_source_changes_nothing_in_a_run_and_data_beside_it_is_found
     assert len(board.read("top level")) == 1
 
 
+@pytest.mark.slow
 def test_a_torch_scripts_classes_settings_and_imports(pool):
     pool.script(
         """
@@ -217,6 +217,7 @@ def test_what_the_script_set_in_the_projects_modules_and_its_logging_holds_in_tr
     assert (Path("mine.log").read_text(), Path("results.csv").read_text()) == ("logged\n" * 2, "a row" * 2)
 
 
+@pytest.mark.slow
 def test_a_run_can_be_started_from_threads_and_from_a_spawned_process(lab):
     lab.script(
         """
@@ -244,6 +245,7 @@ def test_a_run_can_be_started_from_threads_and_from_a_spawned_process(lab):
     eventually(lambda: not lab.local_processes(), describe=lab.local_processes)
 
 
+@pytest.mark.slow
 def test_multiprocessing_works_on_the_scripts_functions(pool):
     pool.script(
         """
@@ -299,6 +301,7 @@ def test_what_cannot_travel_is_refused_by_its_name(lab):
     assert "UserWarning: The objective uses a TrainingArguments" in output
 
 
+@pytest.mark.slow
 def test_a_large_objective_goes_by_the_folder_or_names_the_way_out(lab):
     script = """
         import sys, numpy
@@ -321,6 +324,7 @@ def test_a_large_objective_goes_by_the_folder_or_names_the_way_out(lab):
     eventually(lambda: not [*lab.project.glob(".tunequeue/packages/*"), *lab.folder.glob("store/packages/*")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["top", "function", "library"])
 def test_a_worker_that_lacks_a_package_declines_and_spends_no_trial(lab, place):
     site = lab.folder / "lib" / "site-packages"
@@ -351,6 +355,7 @@ def test_an_import_that_the_submitter_lacks_too_is_the_objectives_error(pool):
         pool.study().optimize(objective, n_trials=1)
 
 
+@pytest.mark.slow
 def test_a_worker_with_another_python_is_named(lab):
     lab.worker("--name", "old")
     script = lab.script(
@@ -381,6 +386,8 @@ def test_the_snapshot_leaves_out_environments_and_data(tmp_path):
 
 class Notebook:
     def __init__(self, lab):
+        import jupyter_client
+
         self.manager = jupyter_client.KernelManager(ip="127.0.0.1")
         self.manager.kernel_spec.argv[0] = sys.executable
         self.manager.start_kernel(cwd=str(lab.project), env={**os.environ, "IPYTHONDIR": str(lab.folder)})
@@ -407,6 +414,7 @@ class Notebook:
         return "\n".join(shown)
 
 
+@pytest.mark.slow
 def test_a_notebook_with_its_local_pool(lab, board):
     notebook = Notebook(lab)
     notebook.run("import os, time, tunequeue\nstudy = tunequeue.create_study(study_name='nb')\nSCALE = 2")
@@ -432,6 +440,7 @@ def test_a_notebook_with_its_local_pool(lab, board):
     eventually(lambda: not lab.local_processes(), describe=lab.local_processes)
 
 
+@pytest.mark.slow
 def test_a_module_that_starts_a_run_on_import_is_told_to_guard_it(pool):
     pool.write(
         "unguarded.py",

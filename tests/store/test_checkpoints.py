@@ -103,6 +103,7 @@ def test_complete_feasible_and_unbeaten_trials_are_the_last_to_lose_theirs():
     assert surplus(dict(enumerate(pairs)), [1, -1], keep=2) == [0]
 
 
+@pytest.mark.slow
 def test_a_folder_goes_on_between_hosts_that_share_no_disk(lab, board):
     def objective(trial):
         if restored := tunequeue.load_checkpoint():
@@ -133,6 +134,7 @@ def test_a_folder_goes_on_between_hosts_that_share_no_disk(lab, board):
     assert Path("out/deep/step.txt").read_text() == "7"
 
 
+@pytest.mark.slow
 def test_a_trial_goes_on_where_its_checkpoint_can_be_read(lab, board):
     near = lab.worker("--name", "near")
     study = lab.study()
@@ -152,6 +154,7 @@ def test_a_trial_goes_on_where_its_checkpoint_can_be_read(lab, board):
     eventually(lambda: not files(lab.project))
 
 
+@pytest.mark.slow
 def test_a_trial_starts_over_and_says_so_if_no_worker_can_read_its_checkpoint(lab, board):
     near = lab.worker()
     script = lab.script("tunequeue.create_study().optimize(gates.stepper(board, steps=2), n_trials=1)")
@@ -164,6 +167,7 @@ def test_a_trial_starts_over_and_says_so_if_no_worker_can_read_its_checkpoint(la
     assert [step for _, step in steps_begun(board)] == [0, 1, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_gigabyte_streams(pool):
     study = pool.study()
     study.optimize(streams_a_file(10**9), n_trials=1, keep_checkpoints=0)
@@ -220,6 +224,7 @@ def s3(lab):
     return client, {**variables, "AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
+@pytest.mark.slow
 def test_checkpoints_on_s3(lab, board, s3):
     client, variables = s3
     first = lab.worker(env=variables)

@@ -33,6 +33,7 @@ def reporter(board):
     return objective
 
 
+@pytest.mark.slow
 def test_trials_train_through_an_outage_longer_than_any_lease_and_each_write_is_applied_once(lab, board):
     worker = lab.worker("--lost-after", 2)
     study = lab.study()
@@ -153,6 +154,7 @@ def test_a_running_trial_writes_again_what_redis_has_lost_of_it(pool, board):
     assert "x" in trial.params
 
 
+@pytest.mark.slow
 def test_a_full_redis_holds_the_run_with_that_reason(lab, board):
     lab.worker("--lost-after", 2)
     lab.study("old")
@@ -184,6 +186,7 @@ def small_disk(lab):
     return disk, fill
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_redis_holds_the_run_with_that_reason(lab, board):
     disk, fill = small_disk(lab)
     lab.redis = Redis(lab, data=disk)
@@ -200,6 +203,7 @@ def test_a_full_disk_under_redis_holds_the_run_with_that_reason(lab, board):
     assert [trial.value for trial in lab.load("s").trials] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_full_disk_for_checkpoints_holds_the_run_with_that_reason(pool, board):
     disk, fill = small_disk(pool)
     study = pool.study()

@@ -77,6 +77,7 @@ def test_the_manuals_sweep_runs_on_a_local_pool_and_goes_on(lab, board):
     eventually(lambda: not lab.local_processes())
 
 
+@pytest.mark.slow
 def test_the_example_trains(pool):
     shutil.copytree(ROOT / "examples" / "sweep", pool.project, dirs_exist_ok=True)
     example = pool.project / "sweep.yaml"
@@ -109,6 +110,7 @@ def test_a_grid_runs_each_cell_once_and_a_changed_file_is_refused(pool, board):
             submit(pool, **{"parameters": parameters, "sampler": "grid", **change})
 
 
+@pytest.mark.slow
 def test_a_hydra_program_gets_its_values_its_frozen_configuration_and_its_own_folder(pool, board):
     pool.write("conf/config.yaml", "defaults: [_self_, {model: small}]\nwd: 0\namp: true\nsizes: []\ntag: ''\nkept: 1")
     pool.write("conf/model/small.yaml", "depth: 1")
@@ -146,6 +148,7 @@ def test_a_hydra_program_gets_its_values_its_frozen_configuration_and_its_own_fo
     assert study.best_value == -1e-5
 
 
+@pytest.mark.slow
 def test_a_pruned_program_gets_sigterm_and_its_grace_and_leaves_nothing_behind(pool, board):
     program(
         pool,
@@ -173,6 +176,7 @@ def test_a_pruned_program_gets_sigterm_and_its_grace_and_leaves_nothing_behind(p
     assert not any(is_running(post[who]) for post in board.read("running") for who in ("pid", "helper"))
 
 
+@pytest.mark.slow
 def test_failures_show_the_programs_last_lines(pool, board):
     program(
         pool,
@@ -204,6 +208,7 @@ def test_failures_show_the_programs_last_lines(pool, board):
         finish(pool, name="missing", command="no-such-trainer {args}", trials=1, parameters={"x": 1})
 
 
+@pytest.mark.slow
 def test_the_program_gets_its_gpu_and_dies_with_its_trial_which_goes_on(lab, board):
     gpus = lab.gpus(2)
     worker = lab.worker(gpus=gpus)
@@ -237,6 +242,7 @@ def test_the_program_gets_its_gpu_and_dies_with_its_trial_which_goes_on(lab, boa
     assert outcomes(finish(lab, trials=3, parameters={"big": True}))[2] == "out_of_memory"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_disk", [True, False])
 def test_source_travels_frozen(lab, board, shared_disk):
     lab.write("app/net.py", "LOSS = 1")
@@ -266,6 +272,7 @@ def test_source_travels_frozen(lab, board, shared_disk):
     assert (lab.project / "app" / "net.py").read_text() == "edited"
 
 
+@pytest.mark.slow
 def test_each_rank_runs_the_command_and_rank_0_counts(pool, board):
     program(
         pool,

@@ -272,6 +272,7 @@ def test_likely_slips_get_a_note(load):
     assert load(PLAIN).notes == []
 
 
+@pytest.mark.slow  # the gp sampler needs torch
 def test_every_sampler_and_pruner_takes_the_arguments_that_the_schema_offers(load):
     manual = (DOCS / "sweeps.md").read_text()
     special = {"qmc_type": "halton", "max_resource": 9, "bootstrap_count": 0, "upper": 9}

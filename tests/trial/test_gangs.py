@@ -54,6 +54,7 @@ def test_all_ranks_see_one_trial(pool, board):
     assert not pool.redis.client.keys("tunequeue:gang:*")
 
 
+@pytest.mark.slow
 def test_pruning_reaches_every_rank_however_the_code_is_written(pool, board):
     def objective(trial):
         rank = tunequeue.current().rank
@@ -121,6 +122,7 @@ def test_a_gang_gives_way_at_a_save_and_every_rank_loads_the_same(pool, board):
     assert [post["state"] for post in board.read("loaded")] == [None, None, [1, 0], [1, 0]]
 
 
+@pytest.mark.slow
 def test_a_rank_loads_what_rank_0_has_saved_however_often_each_saves_and_loads(pool, board):
     def objective(trial):
         rank = tunequeue.current().rank
@@ -137,6 +139,7 @@ def test_a_rank_loads_what_rank_0_has_saved_however_often_each_saves_and_loads(p
     assert [trial.value for trial in study.trials] == [2, 2]
 
 
+@pytest.mark.slow
 def test_two_gangs_that_want_the_same_gpus_take_turns(lab, board):
     def objective(trial):
         here = tunequeue.current()
@@ -156,6 +159,7 @@ def test_two_gangs_that_want_the_same_gpus_take_turns(lab, board):
         assert [(t.value, len(t.user_attrs["tunequeue:gpus"])) for t in study.trials] == [(size, size)] * 3
 
 
+@pytest.mark.slow
 def test_a_gang_across_hosts_completes_is_pruned_fails_and_outlives_a_host(lab, board):
     def objective(trial):
         import torch
@@ -194,6 +198,7 @@ def test_a_gang_across_hosts_completes_is_pruned_fails_and_outlives_a_host(lab, 
     assert {post["master"] for post in board.read("done")} <= {"192.0.2.1", "192.0.2.2"}
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_meet_say_where_they_tried_and_cost_no_trial(lab):
     network, rules = Network(lab), "add table ip t; add chain ip t c { type filter hook input priority 0; }; "
     rules += f"add rule ip t c iifname cable tcp dport != {lab.redis.port} tcp flags == syn drop"
@@ -207,12 +212,14 @@ def test_ranks_that_cannot_meet_say_where_they_tried_and_cost_no_trial(lab):
     assert study.trials == []
 
 
+@pytest.mark.slow
 def test_a_script_runs_a_gang_on_its_own_machine_whatever_its_cores(lab):
     script = "study = tunequeue.create_study()\n"
     script += "study.optimize(lambda trial: tunequeue.current().world_size, n_trials=1, processes=5)\n"
     assert "best 5" in lab.script(script, local=True).succeeds()
 
 
+@pytest.mark.slow
 def test_a_worker_leaves_when_it_has_been_idle(lab, board):
     study = lab.study()
     run = study.submit(lambda trial: board.post("began") or len(board.wait("go")), n_trials=1)

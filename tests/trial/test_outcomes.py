@@ -124,6 +124,7 @@ def test_a_run_of_crashes_raises_an_error_that_names_the_signal(pool):
         pool.study().optimize(lambda trial: os.abort(), n_trials=1)
 
 
+@pytest.mark.slow
 def test_time_limits_fail_a_trial_with_the_stack_where_it_hung(pool):
     def hangs_holding_the_interpreter(trial):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -148,6 +149,7 @@ def test_time_limits_fail_a_trial_with_the_stack_where_it_hung(pool):
     assert "trial_timeout" in endless and "in reports_for_ever" in endless
 
 
+@pytest.mark.slow
 def test_a_flood_of_output_keeps_its_head_and_tail(pool):
     def objective(trial):
         print("first words")
@@ -197,6 +199,7 @@ def test_exit_hooks_and_threads_finish_and_a_forked_child_gives_no_result(pool, 
     assert pool.cli("logs", study.study_name, 0) == "thread\nhook\n"
 
 
+@pytest.mark.slow
 def test_a_trial_that_takes_down_three_workers_fails(lab, board):
     def objective(trial):
         if trial.number == 0:

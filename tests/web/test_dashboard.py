@@ -13,6 +13,8 @@ from browser import chromium
 from gates import eventually, is_running
 from lab import Lab, can, need, states
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["two words", "a/b:{c}*?", "日本語 ✓", "<b id=injected>bold</b><img src=x onerror=alert(1)>"]
 COMMAND = [sys.executable, "-m", "tunequeue", "dashboard", "--port", "0"]
 

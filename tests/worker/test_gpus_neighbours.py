@@ -32,6 +32,7 @@ def test_only_someones_training_makes_a_gpu_busy_and_only_while_it_lasts(lab, bo
     assert cards(puppets.running(3)) == sorted(gpus.uuids[:3])
 
 
+@pytest.mark.slow
 def test_use_active_gpu_shares_what_the_neighbour_leaves(lab, board):
     gpus = lab.gpus(2)
     occupy(lab, gpus[0], mib=12288)
@@ -49,6 +50,7 @@ def test_use_active_gpu_shares_what_the_neighbour_leaves(lab, board):
     assert (again["trial"], again["gpus"]) == (beside["trial"], [free])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quirk", CONTAINERS, ids=lambda quirk: next(iter(quirk)))
 def test_in_a_container_neighbours_are_seen_and_our_trials_are_not_taken_for_them(lab, board, quirk):
     gpus = lab.gpus(1)
@@ -68,6 +70,7 @@ def test_in_a_container_neighbours_are_seen_and_our_trials_are_not_taken_for_the
     assert puppets.attrs("peak_gpu_mib")[0] == 4000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quirk", [{}, CONTAINERS[1]], ids=["host", "container"])
 def test_a_library_that_starts_cuda_on_import_gives_fresh_interpreters(lab, board, quirk):
     gpus = lab.gpus(1)
@@ -100,6 +103,7 @@ with open("{gpus[0]}/compute/" + str(os.getpid()), "w") as context:
     assert "a library started CUDA" in worker.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu_count", "asking"), [(1, 0.5), (2, 2)])
 def test_two_pools_take_turns_and_neither_starves(lab, board, gpu_count, asking):
     gpus, other = lab.gpus(gpu_count), copy.copy(lab)

@@ -3,8 +3,11 @@
 import os
 import signal
 
+import pytest
 from fake_nvml.puppets import with_watchdog
 from gates import eventually
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_waiting_script_and_status_give_each_reason_until_the_run_can_start(lab):

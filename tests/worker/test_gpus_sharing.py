@@ -55,6 +55,7 @@ def test_whole_gpus_shares_memory_and_several_gpus(lab, board):
     assert {outcome for run in (whole, halves, by_memory, wide) for outcome in outcomes(run.study)} == {"complete"}
 
 
+@pytest.mark.slow
 def test_a_worker_keeps_to_the_gpus_and_cores_that_it_inherits(lab, board):
     gpus = lab.gpus(3)
     gpus.set(0, name="Fake GTX")
@@ -68,6 +69,7 @@ def test_a_worker_keeps_to_the_gpus_and_cores_that_it_inherits(lab, board):
     assert (cards([post]), post["env"]["OMP_NUM_THREADS"]) == (sorted(gpus.uuids[1:]), "1")
 
 
+@pytest.mark.slow
 def test_torch_is_held_to_its_share_and_says_if_it_has_no_cuda(lab, board):
     gpus = lab.gpus(1)
     (gpus[0] / "graphics" / str(os.getpid())).write_text("6144")
@@ -114,6 +116,7 @@ def test_auto_packs_by_the_peaks_that_it_sees_and_backs_off(lab, board):
     assert puppets.attrs("peak_gpu_mib")[:4] == [1000, 1000, 8500, 1000]
 
 
+@pytest.mark.slow
 def test_auto_stops_at_saturation_and_packs_trials_that_never_report(lab, board):
     gpus = lab.gpus(1)
     gpus.set(0, utilization=100)
@@ -130,6 +133,7 @@ def test_auto_stops_at_saturation_and_packs_trials_that_never_report(lab, board)
     puppets.running(3)
 
 
+@pytest.mark.slow
 def test_each_way_of_running_out_of_memory(lab, board):
     gpus = lab.gpus(2)
     gpus.set(0, memory_mib=8192)
@@ -164,6 +168,7 @@ def test_each_way_of_running_out_of_memory(lab, board):
     assert outcomes(never.study) == ["out_of_memory"] * 2
 
 
+@pytest.mark.slow
 def test_priority_takes_a_gpu_at_a_save_and_never_kills(lab, board):
     lab.worker(gpus=lab.gpus(2))
     stubborn = Puppets(board, "stubborn").submit(lab, 1)
@@ -184,6 +189,7 @@ def test_priority_takes_a_gpu_at_a_save_and_never_kills(lab, board):
     assert outcomes(stubborn.study) == outcomes(saver.study) == ["complete"]
 
 
+@pytest.mark.slow
 def test_devices_ceiling_labels_and_draining_one_gpu(lab, board):
     gpus = lab.gpus(4)
     gpus.set(3, name="NVIDIA A100-SXM4-40GB")

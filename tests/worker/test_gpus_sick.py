@@ -1,5 +1,6 @@
 """GPUs and drivers that do not work as they should."""
 
+import pytest
 from fake_nvml import fake_nvml
 from fake_nvml.puppets import Puppets, cards
 from gates import eventually, is_running
@@ -33,6 +34,7 @@ def test_a_trial_goes_on_elsewhere_when_its_gpu_is_lost_or_cuda_will_not_start(l
     worker.says(f"GPU {lost} is back in use")
 
 
+@pytest.mark.slow
 def test_a_worker_starts_with_the_gpus_that_work(lab, board):
     gpus = lab.gpus(7)
     gpus.set(0, lost=1)
@@ -57,6 +59,7 @@ def test_a_worker_starts_with_the_gpus_that_work(lab, board):
     assert outcomes(puppets.study) == ["complete"] * 10
 
 
+@pytest.mark.slow
 def test_a_query_that_hangs_holds_up_neither_the_trial_on_that_gpu_nor_the_others(lab, board):
     gpus = lab.gpus(2)
     worker = lab.worker("--name", "w", gpus=gpus)
@@ -75,6 +78,7 @@ def test_a_query_that_hangs_holds_up_neither_the_trial_on_that_gpu_nor_the_other
     assert puppets.attrs("attempts") == [1] * 4
 
 
+@pytest.mark.slow
 def test_a_driver_that_does_not_match_never_means_the_cpu_in_silence(lab):
     gpus = lab.gpus(1)
     (gpus.folder / "init_error").write_text("18")

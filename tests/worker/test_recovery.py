@@ -52,6 +52,7 @@ def test_a_killed_worker_or_fork_server_leaves_nothing_running_and_its_trial_goe
     assert study.trials[0].intermediate_values == {0: 1, 1: 2, 2: 2, 3: 2}
 
 
+@pytest.mark.slow
 def test_a_frozen_dispatcher_is_replaced_and_cannot_write_when_it_returns(lab, board):
     def objective(trial):
         import tunequeue
@@ -84,6 +85,7 @@ def test_a_frozen_dispatcher_is_replaced_and_cannot_write_when_it_returns(lab, b
     assert study.trials[1].value == 3
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_cut_off_loses_its_trial_and_carries_on_when_it_is_back(lab, board):
     network = Network(lab)
     network.worker("far", "--lost-after", 2, "--label", "far=yes")
@@ -106,6 +108,7 @@ def test_a_worker_that_is_cut_off_loses_its_trial_and_carries_on_when_it_is_back
     assert study.load_checkpoint(0) == 4
 
 
+@pytest.mark.slow
 def test_sigterm_gives_trials_the_grace_to_reach_their_next_save(lab, board):
     def objective(trial):
         if trial.number == 0:
@@ -133,6 +136,7 @@ def test_sigterm_gives_trials_the_grace_to_reach_their_next_save(lab, board):
     assert steps_begun(board) == [(1, 0), (2, 1), (2, 2), (2, 3)]
 
 
+@pytest.mark.slow
 def test_rq_sees_the_queues_and_a_lost_job_or_its_clean_up_changes_no_trial(lab, board):
     dispatcher = lab.worker("--cpu-slots", 0)
     worker = lab.worker("--name", "lab 1, left", gpus=lab.gpus(2))
@@ -171,6 +175,7 @@ def test_ctrl_c_waits_for_the_next_save_and_the_script_goes_on_from_there(lab, b
     assert states(lab.load("s")) == ["COMPLETE"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["second ctrl-c", "closed terminal", "kill -9"])
 def test_a_caller_that_goes_takes_its_local_pool_along_and_the_next_run_goes_on(lab, board, how):
     script = lab.script(SCRIPT, local=True)
@@ -189,6 +194,7 @@ def test_a_caller_that_goes_takes_its_local_pool_along_and_the_next_run_goes_on(
     assert [trial["state"] for trial in lab.cli_json("trials", "s", local=True)] == ["COMPLETE"] * 2
 
 
+@pytest.mark.slow
 def test_a_caller_that_was_suspended_past_its_lease_takes_up_its_run_again(lab, board):
     lab.worker()
     script = lab.script(SCRIPT.replace("total_trials", "n_trials"))
@@ -204,6 +210,7 @@ def test_a_caller_that_was_suspended_past_its_lease_takes_up_its_run_again(lab, 
     assert (steps_begun(board), states(study)) == (RESUMED_AT_1, ["COMPLETE"] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["tunequeue worker", "redis-server", "keeper.py", ""])
 def test_a_local_pool_survives_the_death_of_any_or_all_of_its_processes(lab, board, victim):
     script = lab.script(SCRIPT, local=True)
