@@ -33,6 +33,7 @@ def reporter(board):
     return objective
 
 
+@pytest.mark.slow
 def test_trials_train_through_an_outage_longer_than_any_lease_and_each_write_is_applied_once(lab, board):
     worker = lab.worker("--lost-after", 2)
     study = lab.study()
@@ -140,12 +141,11 @@ def test_a_save_that_redis_has_lost_still_serves_with_its_report(lab, board):
     assert len(board.read("saved")) == 2
 
 
-def test_a_running_trial_writes_again_what_redis_has_lost_of_it(lab, board):
-    lab.worker()
-    study = lab.study()
+def test_a_running_trial_writes_again_what_redis_has_lost_of_it(pool, board):
+    study = pool.study()
     run = study.submit(reporter(board), n_trials=1)
     board.wait("step", 5)
-    lab.redis.client.ltrim(f"tunequeue:study:{study._study_id}:journal", 0, 1)  # keeps the study and the trial
+    pool.redis.client.ltrim(f"tunequeue:study:{study._study_id}:journal", 0, 1)  # keeps the study and the trial
     board.post("finish")
     run.wait(60)
 
@@ -154,6 +154,7 @@ def test_a_running_trial_writes_again_what_redis_has_lost_of_it(lab, board):
     assert "x" in trial.params
 
 
+@pytest.mark.slow
 def test_a_full_redis_holds_the_run_with_that_reason(lab, board):
     lab.worker("--lost-after", 2)
     lab.study("old")
@@ -185,6 +186,7 @@ def small_disk(lab):
     return disk, fill
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_redis_holds_the_run_with_that_reason(lab, board):
     disk, fill = small_disk(lab)
     lab.redis = Redis(lab, data=disk)
@@ -201,6 +203,7 @@ def test_a_full_disk_under_redis_holds_the_run_with_that_reason(lab, board):
     assert [trial.value for trial in lab.load("s").trials] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_full_disk_for_checkpoints_holds_the_run_with_that_reason(pool, board):
     disk, fill = small_disk(pool)
     study = pool.study()
