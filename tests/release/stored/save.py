@@ -1,4 +1,4 @@
-"""Saves a project folder in the present format, as tests/stored/format-N.tar.gz. Run it once for each new format."""
+"""Saves a project folder in the present format, as format-N.tar.gz here. Run it once for each new format."""
 
 import subprocess
 import sys
