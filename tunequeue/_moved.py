@@ -6,25 +6,37 @@ import sys
 import types
 
 _MOVED = {
-    "tunequeue.frameworks": "tunequeue.trial.frameworks",
-    "tunequeue.policy.population": "tunequeue.schedulers.pbt.scheduler",
-    "tunequeue.run": "tunequeue.client.run",
-    "tunequeue.search": "tunequeue.client",
-    "tunequeue.search.confirmation": "tunequeue.client.confirm",
-    "tunequeue.steering": "tunequeue.client.drain",
-    "tunequeue.storage": "tunequeue.client.storage",
-    "tunequeue.study": "tunequeue.client.study",
+    "frameworks": "trial.frameworks",
+    "policy.population": "schedulers.pbt.scheduler",
+    "run": "client.run",
+    "search": "client",
+    "search.confirmation": "client.confirm",
+    "steering": "client.drain",
+    "storage": "client.storage",
+    "store.link": "store.client",
+    "store.storage": "optuna_ext.storage",
+    "study": "client.study",
+    "trial.shared_study": "optuna_ext.shared_study",
 }
+# cloudpickle imports each module whose name a function's words spell, so these need only exist.
+_GONE = """
+    connection following policy.options policy.records policy.seats policy.waits processes progress search.advice
+    search.lineage search.mutation shipping.snapshot status store.entries store.journal store.ledger
+    store.optuna_private store.replica store.upkeep submission text trial.evolution trial.exhaustion trial.ranks
+    trial.rendezvous trial.shared trial.stage trial.views trial.wire
+"""
+_OLD_NAMES = {f"tunequeue.{name}": _MOVED.get(name) for name in (*_MOVED, *_GONE.split())}
 
 
 class MovedModules:
     """An import hook that answers an old name with the module at its new place."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
+        return importlib.machinery.ModuleSpec(name, self) if name in _OLD_NAMES else None  # type: ignore[arg-type]
 
     def create_module(self, spec: object) -> None:
         return None
 
     def exec_module(self, module: types.ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
+        if new_name := _OLD_NAMES[module.__name__]:
+            sys.modules[module.__name__] = importlib.import_module(f"tunequeue.{new_name}")
