@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tunequeue.errors import TrialError
+from tunequeue.sweep import boot
+from tunequeue.trial import context
 
 _POLL_SECONDS = 0.05
 _PIPE_BYTES = 2**20  # one read of this size empties any pipe
@@ -19,7 +21,10 @@ _PIPE_BYTES = 2**20  # one read of this size empties any pipe
 class Child:
     """Within `with`, it runs. If the trial is killed, the chain of subreapers ends the program too."""
 
-    def __init__(self, argv: list[str], environment: dict[str, str]) -> None:
+    def __init__(self, argv: list[str], environment: dict[str, str], hooks: Mapping[str, object]) -> None:
+        """`hooks` names the modules of `boot` that each of the program's Pythons installs, with their settings."""
+        self._settings = str(context.temporary_folder() / "boot")
+        environment = boot.environment(hooks, self._settings, environment)
         self._pipe, writer = os.pipe()
         try:
             self.process = subprocess.Popen(
@@ -41,6 +46,8 @@ class Child:
         self._signal_group(signal.SIGKILL)
         self.process.wait()
         os.close(self._pipe)
+        for note in boot.notes(self._settings):
+            print(f"Note: {note}", file=sys.stderr)
 
     def output(self) -> Iterator[bytes]:
         """Until the program exits, though something that it started may still hold the pipe. Silence is b""."""

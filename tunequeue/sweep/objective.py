@@ -14,7 +14,7 @@ import optuna
 
 from tunequeue.errors import TrialError
 from tunequeue.policy.outcomes import classify_error
-from tunequeue.shipping.snapshot import bring_home, frozen_copy
+from tunequeue.shipping.frozen import bring_home, frozen_copy
 from tunequeue.sweep.child import Child, die_of
 from tunequeue.sweep.command import Command, Surroundings
 from tunequeue.sweep.metric import Metric, Output
@@ -48,7 +48,8 @@ class Objective:
             trial.set_user_attr(COMMAND_ATTRIBUTE, shlex.join(shown))
 
         output = Output(self.metric)
-        with Child(*self._prepared(argv)) as child:
+        hooks: dict[str, object] = {}
+        with Child(*self._prepared(argv), hooks) as child:
             try:
                 last = (_follow if current.rank else _lead)(trial, child, output)
             except optuna.TrialPruned:

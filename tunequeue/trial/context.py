@@ -47,17 +47,25 @@ class Running(Protocol):
 
 running: Running | None = None
 in_trial_process = False
+_scratch: Path | None = None
 
 
 @contextlib.contextmanager
 def running_as(attempt: Running, scratch: Path) -> Iterator[None]:
-    global running
-    running = attempt
+    global running, _scratch
+    running, _scratch = attempt, scratch
     try:
         yield
     finally:
-        running = None
+        running = _scratch = None
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def temporary_folder() -> Path:
+    """A new folder that is deleted when the attempt ends."""
+    parent = _scratch or _spare_directory()
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=parent))
 
 
 def call_objective(objective: Callable[[Any], Any], trial: object) -> Any:

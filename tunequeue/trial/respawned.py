@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
+from tunequeue.shipping.frozen import FrozenSource
 from tunequeue.shipping.package import Package
-from tunequeue.shipping.snapshot import Snapshot
 
 
 def _restore(scratch: Path) -> None:
     package = Package(scratch / "package")
-    Snapshot(package.manifest, scratch / "source").activate(globals())
+    FrozenSource(package.manifest, scratch / "source").activate(globals())
     for part in reversed(package.manifest.pickles):
         package.load(part, globals())
 

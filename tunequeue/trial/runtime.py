@@ -22,9 +22,9 @@ from tunequeue.forkserver.protocol import PrepareRun
 from tunequeue.model import Attempt
 from tunequeue.optuna_ext.storage import JournalsStorage
 from tunequeue.shipping import settings, source
+from tunequeue.shipping.frozen import FrozenSource
 from tunequeue.shipping.package import Package
 from tunequeue.shipping.pickling import SCRIPT_MODULES
-from tunequeue.shipping.snapshot import Snapshot
 from tunequeue.store import artifacts, catalog
 from tunequeue.store.client import Store
 from tunequeue.util.text import slug
@@ -67,9 +67,9 @@ class RunRuntime:
         if first:
             self._fetch()
         self.package = Package(self.scratch / "package")
-        self._snapshot = Snapshot(self.package.manifest, self.scratch / "source")
+        self._frozen_source = FrozenSource(self.package.manifest, self.scratch / "source")
         if first:
-            self._snapshot.unpack()
+            self._frozen_source.unpack()
 
     def _fetch(self) -> None:
         location, target = self.run.package, self.scratch / "package"
@@ -92,12 +92,12 @@ class RunRuntime:
         # multiprocessing's spawned children import this in place of the script.
         main.__spec__ = importlib.machinery.ModuleSpec("tunequeue.trial.respawned", None)
         os.environ[PACKAGE_VARIABLE] = str(self.scratch)
-        self._snapshot.activate(vars(main))
+        self._frozen_source.activate(vars(main))
         for name in self.package.manifest.required:
             if name not in sys.modules and importlib.util.find_spec(name) is None:
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         self.preload(self.package.manifest.libraries)
-        self._snapshot.precompile()
+        self._frozen_source.precompile()
 
     def preload(self, libraries: Iterable[str]) -> None:
         for library in libraries:
@@ -120,7 +120,7 @@ class RunRuntime:
                 self.data = setup()
         finally:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible
-        self._snapshot.forget_if_device_bound()
+        self._frozen_source.forget_if_device_bound()
 
     @contextlib.contextmanager
     def _keeping_exit_hooks(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from tunequeue.shipping import module_state
 from tunequeue.shipping.package import Manifest
 
 _MOST_LINKS = 2000
-_active: "Snapshot | None" = None
+_active: "FrozenSource | None" = None
 
 
 def frozen_copy(path: str) -> str:
@@ -30,7 +30,7 @@ def bring_home() -> None:
         _active._copy_back(_active._manifest.directory)
 
 
-class Snapshot:
+class FrozenSource:
     """Mirrors the submitter's absolute paths under `folder`."""
 
     def __init__(self, manifest: Manifest, folder: Path) -> None:
@@ -81,14 +81,14 @@ class Snapshot:
     def activate(self, namespace: dict[str, object]) -> None:
         """Make this process look like the submitter's to the code that it is about to load."""
         global _active
-        manifest, snapshot, _active = self._manifest, self, self
+        manifest, frozen, _active = self._manifest, self, self
 
         class Loader(importlib.machinery.SourceFileLoader):
             def get_code(self, fullname: str) -> types.CodeType:
-                return snapshot._code(self.path.removeprefix(snapshot._folder))
+                return frozen._code(self.path.removeprefix(frozen._folder))
 
             def exec_module(self, module: types.ModuleType) -> None:
-                module.__file__ = snapshot._shown(self.path.removeprefix(snapshot._folder))
+                module.__file__ = frozen._shown(self.path.removeprefix(frozen._folder))
                 super().exec_module(module)
                 module_state.restore(module, manifest.module_values.get(module.__name__, {}))
 

@@ -1,0 +1,138 @@
+"""The code of ours that runs inside a sweep's program, and inside every Python that the program starts.
+
+`environment` puts `site/sitecustomize.py` on the program's PYTHONPATH, and names a file of settings. For each entry of
+that file, the module of that name in this folder is imported, and its `install(settings)` is called.
+
+The program's Python may be 3.8, and may lack tunequeue. So these modules use only the standard library and each other,
+by relative imports. They import little as they start, since every Python of the program pays for that.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+VARIABLE = "TUNEQUEUE_BOOT"
+SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+_MARSHAL_VERSION = 4  # which every Python since 3.4 reads, with no import
+
+_settings_path = ""
+_callbacks: dict[str, list[Callable[[ModuleType], object]]] = {}
+
+
+def environment(hooks: Mapping[str, object], path: str, base: Mapping[str, str]) -> dict[str, str]:
+    """`base`, changed so that each Python started with it installs `hooks`. Their settings are written to `path`.
+
+    Settings are plain values: None, numbers, strings, and lists, sets and dicts of those.
+    """
+    with open(path, "wb") as file:
+        marshal.dump(dict(hooks), file, _MARSHAL_VERSION)
+    return {**base, VARIABLE: path, "PYTHONPATH": search_path(base.get("PYTHONPATH", ""))}
+
+
+def search_path(inherited: str) -> str:
+    """A value of PYTHONPATH that begins with our folder."""
+    others = [entry for entry in inherited.split(os.pathsep) if entry != SITE] if inherited else []
+    return os.pathsep.join([SITE, *others])
+
+
+def start() -> None:
+    """Install the hooks that the environment asks for."""
+    global _settings_path
+    _settings_path = os.environ.get(VARIABLE, "")
+    try:
+        with open(_settings_path, "rb") as file:
+            hooks = marshal.loads(file.read())
+    except FileNotFoundError:  # a process that has outlived its trial
+        return
+    for name, settings in hooks.items():
+        _guarded(name, _install, name, settings)
+
+
+def _install(name: str, settings: object) -> None:
+    __import__(f"{__name__}.{name}", fromlist=["install"]).install(settings)
+
+
+def _guarded(what: str, function: Callable[..., object], *arguments: object) -> None:
+    """A fault in a hook is told to the user, and is not the program's."""
+    try:
+        function(*arguments)
+    except Exception as error:
+        note(f"tunequeue's hook for {what} failed in the program, which goes on without it: {error!r}.")
+
+
+def note(text: str) -> None:
+    """From inside the program, tell the user something. The trial passes it on."""
+    try:
+        with open(f"{_settings_path}.notes", "ab", buffering=0) as file:
+            file.write(text.encode(errors="backslashreplace") + b"\0")
+    except OSError:
+        print(text, file=sys.stderr)
+
+
+def notes(path: str) -> list[str]:
+    """What the programs with the settings at `path` have noted so far, each once."""
+    try:
+        with open(f"{path}.notes", "rb") as file:
+            return [text.decode() for text in dict.fromkeys(file.read().split(b"\0")[:-1])]
+    except FileNotFoundError:
+        return []
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
+    """Call `callback(module)` as soon as that module's code has run, before its importer goes on."""
+    if name in sys.modules:
+        _guarded(name, callback, sys.modules[name])
+        return
+    _callbacks.setdefault(name, []).append(callback)
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+
+
+class _Watcher:
+    """Finds a watched module through the other finders, and wraps its loader."""
+
+    def __init__(self) -> None:
+        self._finding: set[str] = set()  # another tool's finder may ask all the others too
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _callbacks or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        finally:
+            self._finding.discard(name)
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _WatchedLoader(spec)  # type: ignore[assignment]
+        return spec
+
+
+class _WatchedLoader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = self._spec.name
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        for callback in _callbacks.pop(name, ()):
+            _guarded(name, callback, sys.modules.get(name, module))  # a lazy module puts another in its place
+
+
+_watcher = _Watcher()
