@@ -193,6 +193,10 @@ class TrialAttempt:
         if topic not in self._runtime.run.notes:
             ops.steer(self._runtime.store, self._runtime.run.id, "note", topic=topic, text=text)
 
+    def note(self, topic: str, text: str) -> None:
+        with contextlib.suppress(Unavailable):
+            self._note(topic, text)
+
     def log(self, step: int, metric: str, value: bytes) -> None:
         try:
             with self._runtime.journal.deferring():

@@ -43,6 +43,7 @@ class Running(Protocol):
     def log(self, step: int, metric: str, value: bytes) -> None: ...
     def save(self, state: object, path: Path | None) -> None: ...
     def load(self) -> Any: ...
+    def note(self, topic: str, text: str) -> None: ...
 
 
 running: Running | None = None
@@ -66,6 +67,12 @@ def temporary_folder() -> Path:
     parent = _scratch or _spare_directory()
     parent.mkdir(parents=True, exist_ok=True)
     return Path(tempfile.mkdtemp(dir=parent))
+
+
+def note(topic: str, text: str) -> None:
+    """Tell the user something. It goes to the trial's log, and the run says the first note of each topic."""
+    if running:
+        running.note(topic, text)
 
 
 def call_objective(objective: Callable[[Any], Any], trial: object) -> Any:

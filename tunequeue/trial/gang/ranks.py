@@ -202,6 +202,9 @@ class Follower:
             raise exceptions.unpack(result[0], result[1], traceback="")
         return result
 
+    def note(self, topic: str, text: str) -> None:
+        pass
+
     def log(self, step: int, metric: str, value: bytes) -> None:
         pass
 
