@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunequeue._moved import MovedModules
 from tunequeue.errors import OptionError, PoolError, ShippingError, TrialError, TunequeueError
+from tunequeue.util import start as _start  # noqa: F401 (before the script changes its folder)
 from tunequeue.version import __version__
 
 if sys.platform == "win32":

@@ -14,11 +14,11 @@ import psutil
 import pytest
 from gates import eventually
 from lab import TESTS, Redis, free_port, need
+from tunequeue.shipping.snapshot import Snapshot
 
 import tunequeue
 from tunequeue.client.pool import connect
 from tunequeue.shipping import checkpoint_files
-from tunequeue.shipping.snapshot import Snapshot
 from tunequeue.store.client import ACL_RULES
 
 PASSWORD = "hunter2/#?@:%20+é"

@@ -21,7 +21,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", [f"docs/{name}.md" for name in ("first-study", "from-optuna", "strategies", "frameworks")]
+    "page", [f"docs/{name}.md" for name in ("first-study", "from-optuna", "top-level", "strategies", "frameworks")]
 )
 def test_the_pages_examples_run(lab, page):
     lab.write("tune.py", "\n".join(blocks(page, "python")))

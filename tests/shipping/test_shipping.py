@@ -357,7 +357,7 @@ def test_a_worker_with_another_python_is_named(lab):
         """
         from unittest import mock
         study = tunequeue.create_study()
-        with mock.patch("tunequeue.submission.PYTHON", "3.99"):
+        with mock.patch("tunequeue.client.submit.PYTHON", "3.99"):
             study.optimize(lambda trial: 0, n_trials=1)
         """
     )

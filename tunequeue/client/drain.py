@@ -20,9 +20,16 @@ def set_drained(store: Store, target: str, drained: bool) -> None:
 
 def drain(target: str, url: str | None = None) -> None:
     """Start no trial on a worker ("NAME") or one GPU ("NAME:0"). Running ones leave at their next save."""
-    set_drained(connect(url, create=False).store, target, True)
+    _steer(target, url, True)
 
 
 def undrain(target: str, url: str | None = None) -> None:
     """Bring back what `drain` took out of use."""
-    set_drained(connect(url, create=False).store, target, False)
+    _steer(target, url, False)
+
+
+def _steer(target: str, url: str | None, drained: bool) -> None:
+    from tunequeue.trial import rerun  # the command line does without Optuna
+
+    if not rerun.current:
+        set_drained(connect(url, create=False).store, target, drained)

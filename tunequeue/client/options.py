@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     max_failures: int
     seed: int | None
     reuse_process: bool
+    rerun_script: bool
     setup: Callable[[], Any] | None
     env: Mapping[str, object] | None
     include: Iterable[str | PurePath] | str | PurePath | None
@@ -158,6 +159,7 @@ _CHECKS: dict[str, _Check] = {
     "max_failures": _whole(1),
     "seed": _whole(0, 2**64),
     "reuse_process": _kind(bool, "True or False"),
+    "rerun_script": _kind(bool, "True or False"),
     "setup": _kind(Callable, "a function that takes no arguments"),
     "env": _environment,
     "include": _several(str, "a list of paths or glob patterns", lambda p: isinstance(p, str | PurePath)),

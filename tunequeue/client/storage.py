@@ -6,6 +6,7 @@ from typing import Any
 from tunequeue.client.pool import Connection, connect, connect_local
 from tunequeue.local import pool
 from tunequeue.optuna_ext.storage import JournalsStorage
+from tunequeue.trial import rerun
 
 
 class Storage(JournalsStorage):
@@ -13,6 +14,10 @@ class Storage(JournalsStorage):
 
     With no `url`, it is that of `$TUNEQUEUE_URL`, else the local pool of the current folder.
     """
+
+    def __new__(cls, url: str | None = None) -> Any:
+        """A script that a worker runs again must not write to the pool a second time."""
+        return rerun.current.storage if rerun.current else super().__new__(cls)
 
     def __init__(self, url: str | None = None) -> None:
         self._open(connect(url))
@@ -23,7 +28,7 @@ class Storage(JournalsStorage):
 
     @classmethod
     def _over(cls, connection: Connection) -> "Storage":
-        storage = cls.__new__(cls)
+        storage = super().__new__(cls)
         storage._open(connection)
         return storage
 

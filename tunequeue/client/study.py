@@ -18,8 +18,10 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.client import confirm, progress
 from tunequeue.client.options import Options, check_counts, check_one_objective, check_options
-from tunequeue.client.pool import connect
+from tunequeue.client.pool import Connection, connect
+from tunequeue.client.rerun import unnamed
 from tunequeue.client.run import Run
+from tunequeue.client.stand_in import StandIn
 from tunequeue.client.storage import Storage
 from tunequeue.client.submit import Submission
 from tunequeue.client.wait import Callback, RunHandle, attend
@@ -28,7 +30,7 @@ from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.optuna_ext.storage import REPLACES, SEED
 from tunequeue.shipping import checkpoint_files, strategy
 from tunequeue.store import catalog, checkpoints, ops
-from tunequeue.trial import context
+from tunequeue.trial import context, rerun
 from tunequeue.util.text import without_password
 
 Objective = Callable[[optuna.Trial], float | Sequence[float]]
@@ -222,6 +224,11 @@ def _with_strategy(study: Study, sampler: BaseSampler | None, pruner: BasePruner
     return study
 
 
+def _stand_in(rerunning: rerun.Rerunning, name: str | None, sampler: object, pruner: object) -> Study:
+    pool = Storage._over(Connection(rerunning.store))
+    return StandIn(name, lambda name: Study(name, pool), sampler, pruner)  # type: ignore[return-value]
+
+
 def create_study(
     *,
     storage: str | Storage | None = None,
@@ -233,6 +240,8 @@ def create_study(
     directions: Sequence[Direction] | None = None,
 ) -> Study:
     """Create a study, as `optuna.create_study` does. It is kept until it is deleted."""
+    if rerun.current:
+        return _stand_in(rerun.current, study_name, sampler, pruner)
     for what, value in (("sampler", sampler), ("pruner", pruner)):  # fail before there is half a study
         code = strategy.Code()
         strategy.dump_state(what, value, code, object(), grow=True)
@@ -247,6 +256,7 @@ def create_study(
                 f"on with it, or remove it with `tunequeue delete {shlex.quote(str(study_name))}` or delete_study."
             ) from None
         return load_study(study_name=study_name, storage=pool, sampler=sampler, pruner=pruner)
+    unnamed.extend([made.study_name] if study_name is None else [])
     study = _with_strategy(Study(made.study_name, pool), sampler, pruner)
     for shared in study._shared:
         shared.offer()
@@ -261,11 +271,15 @@ def load_study(
     pruner: BasePruner | None = None,
 ) -> Study:
     """Open a study. Without `sampler` or `pruner`, it has the ones last used."""
+    if rerun.current:
+        return _stand_in(rerun.current, study_name, sampler, pruner)
     pool = _storage(storage, create=False)
     name = optuna.load_study(study_name=None, storage=pool).study_name if study_name is None else study_name
+    unnamed.extend([name] if study_name is None else [])
     return _with_strategy(Study(name, pool), sampler, pruner)
 
 
 def delete_study(*, study_name: str, storage: str | Storage | None = None) -> None:
     """Delete a study, with its logs and checkpoints. One that is running is refused."""
-    optuna.delete_study(study_name=study_name, storage=_storage(storage, create=False))
+    if not rerun.current:
+        optuna.delete_study(study_name=study_name, storage=_storage(storage, create=False))

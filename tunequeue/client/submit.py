@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from optuna.study import StudyDirection
 
+from tunequeue.client import rerun
 from tunequeue.errors import ShippingError
 from tunequeue.local.pool import LocalPool
 from tunequeue.local.workers import OwnWorker, own_worker
@@ -36,6 +37,7 @@ class Submission:
         options = dict(options)
         if "artifacts" in options:
             options["artifacts"] = artifacts.check_url(options["artifacts"])
+        way = rerun.record(study, options.pop("rerun_script", False))
         pool = reconcile(self._store)
         brings_worker = local and not any(not worker.owner and not worker.leaving for worker in pool.workers)
         self.worker: OwnWorker | None = own_worker(local) if local and brings_worker else None
@@ -44,7 +46,8 @@ class Submission:
         weakref.finalize(self, self._package.close)
         objective = options.pop("func"), tuple(options.pop("catch", ()))
         setup, include = options.pop("setup", None), options.pop("include", ())
-        code = packing.pack(self._package, objective, setup, include, substitute, private.late_imports(study.sampler))
+        preload = private.late_imports(study.sampler)
+        code = packing.pack(self._package, objective, setup, include, substitute, preload, way, bool(self.worker))
         self._size = self._package.tell()
         self._began = time.monotonic()
         self._record = RunRecord(

@@ -50,7 +50,7 @@ class _ForkServer:
                 self._fork(*descriptors)
 
     def _settle(self) -> None:
-        self._hazard = self._hazard or resources.fork_hazard()
+        self._hazard = self._hazard or self._runtime.fork_hazard()
         resources.thread_pools.cache_clear()
         resources.thread_pools()
         self._runtime.keep_finalizers()
@@ -130,27 +130,39 @@ def main() -> None:
     if not isinstance(spec, PrepareRun):
         return
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus)
+
+    def serve() -> NoReturn:
+        assert runtime
+        try:
+            processes.outlive_parent()  # from here on there are trials' trees to clear up
+            with contextlib.suppress(ConnectionError):
+                _ForkServer(runtime, channel).serve()
+        finally:
+            _leave(spec, runtime)
+
+    def fail(error: BaseException) -> NoReturn:
+        try:
+            channel.send(Ended(endings.of_preparation(error, runtime)))
+        finally:
+            _leave(spec, runtime)
+
     try:
         processes.die_with_parent()  # nothing reads the wire while `setup` runs, which may take long
-        try:
-            runtime = RunRuntime(spec)
-            runtime.enter()
-            gc.freeze()
-            gc.enable()
-            if not resources.fork_hazard():
-                runtime.set_up()
-        except BaseException as error:
-            channel.send(Ended(endings.of_preparation(error, runtime)))
-            return
-        processes.outlive_parent()  # from here on there are trials' trees to clear up
-        with contextlib.suppress(ConnectionError):
-            _ForkServer(runtime, channel).serve()
-    finally:
-        processes.kill_descendants()
-        if runtime:
-            runtime.keep_finalizers()
-        for hook in reversed(runtime.at_exit if runtime else []):
-            with contextlib.suppress(Exception):
-                hook()
-        shutil.rmtree(spec.scratch, ignore_errors=True)
-        os._exit(0)
+        runtime = RunRuntime(spec)
+        runtime.enter()
+        gc.freeze()
+        gc.enable()
+        runtime.prepare(serve, fail, forks=True)
+    except BaseException as error:
+        fail(error)
+
+
+def _leave(spec: PrepareRun, runtime: RunRuntime | None) -> NoReturn:
+    processes.kill_descendants()
+    if runtime:
+        runtime.keep_finalizers()
+    for hook in reversed(runtime.at_exit if runtime else []):
+        with contextlib.suppress(Exception):
+            hook()
+    shutil.rmtree(spec.scratch, ignore_errors=True)
+    os._exit(0)

@@ -6,24 +6,25 @@ import enum
 import hashlib
 import importlib
 import io
-import linecache
+import os
 import pickle
 import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import IO, Any
 
 import msgspec
 
-from tunequeue.shipping import script, source
+from tunequeue.shipping import generators, history, replay, script, source
+from tunequeue.shipping.home import HomePath, HomePaths
 from tunequeue.shipping.pickling import SCRIPT_MODULES, Pickler, is_script_code
 from tunequeue.shipping.settings import SECRET_WORDS
 
 _MOST_BYTES, _MOST_BYTES_IF_ASSIGNED = 10**6, 64 * 10**6
-_OF_THIS_HOST = ("cuda", "environ", "getenv", "__file__", "cpu_count")
+_OF_THIS_HOST = ("cuda", "environ", "getenv", "__file__", "cpu_count", "expanduser")
 _IMMUTABLE = (str, bytes, int, float, tuple, frozenset, types.NoneType)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
@@ -43,21 +44,50 @@ class _Capped(io.BytesIO):
 
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > self._most:
-            raise ValueError(f"it is over {self._most // 10**6} MB")
+            raise OverflowError(f"it is over {self._most // 10**6} MB")
         return super().write(data)
 
 
-class _StatePickler(Pickler):
-    def __init__(self, file: IO[bytes], homes: dict[int, Name]) -> None:
-        super().__init__(file)
-        self._homes = homes
-        self.refers_to: set[str] = set()
+class Locals:
+    """The values that a trial makes for itself, in place of a copy: paths in the home folder, unseeded generators."""
 
-    def persistent_id(self, obj: object) -> Name | None:
+    def __init__(self, trees: list[ast.stmt], namespaces: list[Mapping[str, Any]]) -> None:
+        nodes = list(ast.walk(ast.Module(trees, [])))
+        self.paths = HomePaths(nodes, sys.argv, [source.home(), os.getcwd(), sys.prefix])
+        self.unseeded = generators.Unseeded(nodes, namespaces, sys.argv)
+
+    @classmethod
+    def of_this_process(cls, statements: list[ast.stmt]) -> "Locals":
+        """`statements` are the script's."""
+        modules = replay.project_modules().values()
+        trees = [line for module in modules for line in history.statements_of(source.file_of(module) or "")]
+        return cls([*statements, *trees], [vars(module) for module in (sys.modules["__main__"], *modules)])
+
+
+class HomesPickler(Pickler):
+    """Pickles an object that a project's module holds by its name there, and leaves `Locals` to the trial."""
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        homes: dict[int, Name],
+        own: Locals | None,
+        buffer_callback: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(file, buffer_callback)
+        self._homes, self._own = homes, own
+        self.refers_to: dict[str, None] = {}
+
+    def persistent_id(self, obj: object) -> Name | HomePath | None:
         if home := self._homes.get(id(obj)):
-            self.refers_to.add(home[0])
-        return home
+            self.refers_to[home[0]] = None
+        return home or (self._own.paths.find(obj) if self._own else None)
 
+    def reducer_override(self, obj: Any) -> Any:
+        return (self._own and self._own.unseeded.reduction(obj)) or super().reducer_override(obj)
+
+
+class _StatePickler(HomesPickler):
     def reducer_override(self, obj: Any) -> Any:
         if is_script_code(obj) and obj.__module__ not in SCRIPT_MODULES:
             raise TypeError("it holds a local function or class")  # a copy would be cut off from its module
@@ -65,8 +95,8 @@ class _StatePickler(Pickler):
 
 
 class Unpickler(pickle.Unpickler):
-    def persistent_load(self, home: Name) -> object:
-        return _get(importlib.import_module(home[0]), home[1])
+    def persistent_load(self, home: Name | HomePath) -> object:
+        return home.here() if isinstance(home, HomePath) else _get(importlib.import_module(home[0]), home[1])
 
 
 def _get(module: types.ModuleType, name: str) -> object:
@@ -75,7 +105,7 @@ def _get(module: types.ModuleType, name: str) -> object:
 
 
 def _digest(value: object, most: int) -> bytes:
-    _StatePickler(file := _Capped(most), {}).dump(value)
+    _StatePickler(file := _Capped(most), {}, None).dump(value)
     return hashlib.sha256(file.getvalue()).digest()
 
 
@@ -99,6 +129,12 @@ def _add_host_specific(statements: list[ast.stmt], known: set[str]) -> None:
             attributes = {node.attr for node in ast.walk(assignment) if isinstance(node, ast.Attribute)}
             if known & (attributes | script.names(assignment, ast.Load)):
                 known |= script.names(assignment, ast.Store)
+
+
+def host_specific(statements: list[ast.stmt]) -> set[str]:
+    known = {*_OF_THIS_HOST, "home", "current"}
+    _add_host_specific(statements, known)
+    return known
 
 
 def _is_single_value(kind: type) -> bool:
@@ -126,19 +162,20 @@ class ModuleState:
         self._files: dict[str, str] = {}
         self._is_substituted = is_substituted
         self._host_specific = set(_OF_THIS_HOST)
+        self._drawn: dict[str, set[str]] = {}
+        self.locals = Locals.of_this_process(statements)
         by_script = _assigned_by_script(statements)
         # Modules are listed in the order their imports finished, so an object is first met where it was made.
-        for name, module in list(sys.modules.items()):
-            file = source.file_of(module)
-            if file and file.endswith(".py") and name not in SCRIPT_MODULES and not source.is_library(file):
-                self._files[file] = name
-                assigned = {attribute for owner, attribute in by_script if owner == id(module)}
-                self._take(name, module, script.parse("".join(linecache.getlines(file))), assigned)
+        for name, module in replay.project_modules().items():
+            self._files[file := source.file_of(module) or ""] = name
+            assigned = {attribute for owner, attribute in by_script if owner == id(module)}
+            self._take(name, module, history.statements_of(file), assigned)
 
     def _take(self, module_name: str, module: types.ModuleType, body: list[ast.stmt], assigned: set[str]) -> None:
         declared = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.Global))
         assigned = assigned.union(*(node.names for node in declared))
         _add_host_specific(body, self._host_specific)
+        drawn = self._drawn[module_name] = generators.drawn_on_import(body, set().union(*self._drawn.values()))
         for name, value in _candidates(module):
             kind = type(value)  # a lazy proxy may raise when it is asked anything, even its class
             is_code = issubclass(kind, _CODE)
@@ -148,20 +185,27 @@ class ModuleState:
             of_host = name.rpartition(".")[2] in self._host_specific and _is_single_value(kind)
             if (is_code or is_secret or of_host) and name not in assigned:
                 continue
-            most = _MOST_BYTES_IF_ASSIGNED if name in assigned else _MOST_BYTES
+            most = _MOST_BYTES_IF_ASSIGNED if name in assigned or name in drawn else _MOST_BYTES
             try:
                 if self._is_substituted(value):
                     continue
-                pickler = _StatePickler(file := _Capped(most), self.homes)
+                pickler = _StatePickler(file := _Capped(most), self.homes, self.locals)
                 pickler.dump(value)
                 taken = Value(_digest(value, most), file.getvalue(), sorted(pickler.refers_to))
             except Exception as error:
-                if name in assigned:
+                if name in assigned or (name in drawn and isinstance(error, OverflowError)):
                     self._lost.setdefault(module_name, []).append(f"{name} ({error})")
                 continue
             self._values.setdefault(module_name, {})[name] = taken
             if not is_code and not issubclass(kind, _IMMUTABLE):
                 self.homes.setdefault(id(value), (module_name, name))
+
+    def drawn(self) -> dict[str, dict[str, Value]]:
+        """Only what the modules drew at random when they were imported. A script that runs again sets the rest."""
+        return {
+            module: {name: value for name, value in values.items() if name in self._drawn[module]}
+            for module, values in self._values.items()
+        }
 
     def of(self, files: list[str]) -> dict[str, dict[str, Value]]:
         """The state of the modules in these files, and of those that it refers to."""

@@ -1,5 +1,6 @@
 """A run's package: one file with its pickles, their large buffers, and then its manifest."""
 
+import ast
 import io
 import mmap
 import struct
@@ -10,7 +11,10 @@ from typing import IO, Any
 
 import msgspec
 
-from tunequeue.shipping import module_state
+from tunequeue.shipping import module_state, script
+from tunequeue.shipping.home import HomePath
+from tunequeue.shipping.replay import Imported
+from tunequeue.shipping.rerun import Rerun
 from tunequeue.shipping.settings import Settings
 
 _TRAILER = struct.Struct("<Q")
@@ -38,6 +42,16 @@ class Manifest(msgspec.Struct):
     installed: list[str]
     device_choice: str
     settings: Settings
+    imports: list[Imported] = []  # the script's, in their order
+    variables: dict[str, str | HomePath] = {}  # those that the script's own code has set
+    rerun: Rerun | None = None  # with it, the objective and `setup` come from the script and not from `pickles`
+
+
+def script_code(manifest: Manifest) -> types.CodeType:
+    """The script of a run with `rerun_script`, up to the statement that makes the call."""
+    assert manifest.script and manifest.rerun
+    body = [node for node in script.parse(manifest.texts[manifest.script]) if node.lineno <= manifest.rerun.line]
+    return compile(ast.Module(body, []), manifest.script, "exec", dont_inherit=True)
 
 
 def write_span(file: IO[bytes], data: bytes | memoryview) -> Span:

@@ -79,7 +79,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
 
-class _Discard(io.RawIOBase):
+class Discard(io.RawIOBase):
     def write(self, data: Any) -> int:
         return memoryview(data).nbytes
 
@@ -105,12 +105,25 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
         yield "", type(obj)
 
 
-def refusal(what: str, obj: object, error: Exception, pickler: Callable[[IO[bytes]], Pickler]) -> ShippingError:
+def create_it_there(culprit: object) -> str:
+    return (
+        "Create it inside the objective, or in a function given as setup=, whose result trials get as "
+        "tunequeue.current().data."
+    )
+
+
+def refusal(
+    what: str,
+    obj: object,
+    error: Exception,
+    pickler: Callable[[IO[bytes]], Pickler],
+    advice: Callable[[object], str] = create_it_there,
+) -> ShippingError:
     """The error for something that did not pickle, naming the part that is to blame."""
 
     def fails(part: object) -> bool:
         try:
-            pickler(_Discard()).dump(part)  # type: ignore[arg-type]
+            pickler(Discard()).dump(part)  # type: ignore[arg-type]
         except Exception:
             return True
         return False
@@ -129,6 +142,5 @@ def refusal(what: str, obj: object, error: Exception, pickler: Callable[[IO[byte
     named = ", through ".join(reversed([name for name in path if name])) or what
     return ShippingError(
         f"{what.capitalize()} cannot be sent to the workers, because of {named} "
-        f"(a {type(culprit).__name__}): {error}. Create it inside the objective, or in a function given as "
-        "setup=, whose result trials get as tunequeue.current().data."
+        f"(a {type(culprit).__name__}): {error}. {advice(culprit)}"
     )

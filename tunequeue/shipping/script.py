@@ -2,11 +2,16 @@
 
 import ast
 import contextlib
+import itertools
 import linecache
+import os
 import sys
+import sysconfig
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
+
+from tunequeue.shipping import source
 
 _HARMLESS_CALLS = ("is_available", "device_count", "device")
 
@@ -21,6 +26,14 @@ def unparse(node: ast.AST) -> str:
     return ast.unparse(ast.fix_missing_locations(node))
 
 
+def path() -> str | None:
+    """The user's script. None at a prompt, and under a program such as pytest or our own command."""
+    file = vars(sys.modules["__main__"]).get("__file__")
+    if not isinstance(file, str) or not linecache.getlines(file := os.path.abspath(file)):
+        return None
+    return None if source.is_library(file) or os.path.dirname(file) == sysconfig.get_path("scripts") else file
+
+
 def top_level() -> list[ast.stmt]:
     """The statements of the script, or of the notebook's cells in the order they ran."""
     main = vars(sys.modules["__main__"])
@@ -30,14 +43,26 @@ def top_level() -> list[ast.stmt]:
 
 def _unguarded(statements: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
     for statement in statements:
-        if isinstance(statement, ast.If) and "__name__" in names(statement.test, ast.Load):
-            yield from statement.body
-        else:
-            yield statement
+        yield from statement.body if isinstance(statement, ast.If) and is_guard(statement) else [statement]
+
+
+def is_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in names(statement.test, ast.Load)
 
 
 def names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
     return {name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, use)}
+
+
+def assigned(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr | None]]:
+    """Each target of an assignment, with the value that is written out for it."""
+    if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            if isinstance(target, ast.Tuple | ast.List):
+                values = node.value.elts if isinstance(node.value, ast.Tuple | ast.List) else []
+                yield from zip(target.elts, itertools.chain(values, itertools.repeat(None)), strict=False)
+            else:
+                yield target, node.value
 
 
 def only_assignments(statement: ast.stmt) -> ast.stmt:
@@ -82,10 +107,10 @@ def device_choice(statements: list[ast.stmt], used: Collection[str]) -> DeviceCh
             kept.insert(0, statement)
             wanted = (wanted - names(statement, ast.Store)) | (names(statement, ast.Load) & decided)
 
-    source, again = "\n".join(map(unparse, kept)), dict(main)
+    text, again = "\n".join(map(unparse, kept)), dict(main)
     with contextlib.suppress(Exception):
-        exec(source, again)
+        exec(text, again)
         if all(again[name] == main[name] for name in decided):  # else the script has since chosen otherwise
             needs = {name for statement in kept for name in names(statement, ast.Load)} & main.keys()
-            return DeviceChoice(source, sorted(needs))
+            return DeviceChoice(text, sorted(needs))
     return DeviceChoice("", [])

@@ -4,21 +4,34 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
+from tunequeue.util.text import without_password
+
 _PREFIXES = (
     *("KERAS_", "PYTORCH_", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TF_", "XLA_", "JAX_", "CUBLAS_"),
     *("CUDNN_", "TOKENIZERS_", "TRANSFORMERS_", "HF_", "CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_", "PYTHONHASHSEED"),
+    *("WANDB_", "MLFLOW_"),
 )
 SECRET_WORDS = {"TOKEN", "KEY", "SECRET", "PASSWORD", "AUTH", "CREDENTIALS"}
+# They hold secrets under other names, go with a worker's own login, or name one process's run or service.
+_STAY_BEHIND = re.compile(
+    r"TF_VAR_.*|.*_(HEADERS|EXTRA_ARGS|EXTRA_CONF)|MLFLOW_(RUN_ID|TRACKING_USERNAME|SERVER_.*)|"
+    r"WANDB_(RUN_ID|SWEEP_ID|SERVICE|LAUNCH.*|X_.*|_.*)"
+)
+_SERVERS = ("WANDB_BASE_URL", "MLFLOW_S3_ENDPOINT_URL")  # without them, results would go to the public services
+_SET_BY_POOL = re.compile(
+    r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|.*_THREADS|.*RANK|.*WORLD_SIZE|MASTER_.*|TUNEQUEUE_.*"
+)
 _OF_THIS_HOST = {"HOME", "CACHE", "DIR", "PATH", "CONFIG", "ENDPOINT", "URL"}
 
 # The older switches come before fp32_precision, since torch refuses to read them once that has been set.
-_TORCH_FLAGS = (
+TORCH_FLAGS = (
     *("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"),
     *("cuda.matmul.allow_fp16_reduced_precision_reduction", "cuda.matmul.allow_bf16_reduced_precision_reduction"),
     *("mkldnn.enabled", "fp32_precision", "cuda.matmul.fp32_precision", "cudnn.fp32_precision"),
@@ -40,10 +53,31 @@ class Settings(msgspec.Struct):
     logging_disabled: int
 
 
+def _is_private(name: str) -> bool:
+    value, words = os.environ.get(name, ""), name.upper().split("_")
+    is_secret = any(word.endswith(tuple(SECRET_WORDS)) for word in words) or without_password(value) != value
+    return is_secret or bool(_STAY_BEHIND.fullmatch(name))
+
+
 def _travels(name: str) -> bool:
-    words = name.upper().split("_")
-    is_secret = name.startswith("TF_VAR_") or any(word.endswith(tuple(SECRET_WORDS)) for word in words)  # Terraform's
-    return name.startswith(_PREFIXES) and not is_secret and _OF_THIS_HOST.isdisjoint(words)
+    of_this_host = name not in _SERVERS and not _OF_THIS_HOST.isdisjoint(name.upper().split("_"))
+    return name.startswith(_PREFIXES) and not _is_private(name) and not of_this_host
+
+
+def reaches_trials(name: str) -> bool:
+    """Whether trials have this variable when the script has set it, or have their own in its place."""
+    is_search_path = name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "HOME", "TMPDIR")
+    return bool(_SET_BY_POOL.fullmatch(name)) or bool(name and not _is_private(name) and not is_search_path)
+
+
+def script_variables(names: Iterable[str]) -> dict[str, str]:
+    """The values of the variables that the script's own code has set, as far as they may travel."""
+    travelling = [name for name in names if reaches_trials(name) and not _SET_BY_POOL.fullmatch(name)]
+    variables = {name: os.environ[name] for name in travelling if name in os.environ}
+    matplotlib = sys.modules.get("matplotlib")
+    if matplotlib and str(dict.get(matplotlib.rcParams, "backend")).lower() == "agg":  # to ask would choose one
+        variables["MPLBACKEND"] = "agg"
+    return variables
 
 
 def library_variables() -> dict[str, str]:
@@ -69,8 +103,10 @@ def _torch(torch: Any) -> dict[str, _Setting]:
         ),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
         "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-        **{flag: _attribute(torch.backends, flag) for flag in _TORCH_FLAGS},
+        **{flag: _attribute(torch.backends, flag) for flag in TORCH_FLAGS},
         "device": (lambda: torch.get_default_device().type, torch.set_default_device),
     }
 
@@ -92,7 +128,27 @@ def _sklearn(sklearn: Any) -> dict[str, _Setting]:
     return {"config": (sklearn.get_config, lambda chosen: sklearn.set_config(**chosen))}
 
 
-_LIBRARIES = {"torch": _torch, "keras": _keras, "numpy": _numpy, "sklearn": _sklearn}
+def _sys(module: Any) -> dict[str, _Setting]:
+    return {"recursion": (module.getrecursionlimit, module.setrecursionlimit)}
+
+
+def _multiprocessing(module: Any) -> dict[str, _Setting]:
+    def chosen() -> str | None:
+        """Not the default, which any use fixes: an objective could then no longer choose its own."""
+        method = module.get_start_method(allow_none=True)
+        return None if method in (None, module.get_all_start_methods()[0]) else str(method)
+
+    return {"start": (chosen, lambda name: module.set_start_method(name, True))}
+
+
+_LIBRARIES = {
+    "torch": _torch,
+    "keras": _keras,
+    "numpy": _numpy,
+    "sklearn": _sklearn,
+    "sys": _sys,
+    "multiprocessing": _multiprocessing,
+}
 
 
 def _read(library: str) -> dict[str, Any]:

@@ -65,46 +65,53 @@ class _Process:
     def _load(self) -> tuple[Any, tuple[type, ...]]:
         manifest, visible = self.runtime.package.manifest, os.environ["CUDA_VISIBLE_DEVICES"]
         settings.apply(manifest.settings)
-        objective, catch = self.runtime.package.load("objective")
+        self.runtime.script_state.restore()
+        self.runtime.inherited.renew()
+        for stand_in in self.runtime.stand_ins:  # the script's own object becomes the study, wherever it is held
+            with contextlib.suppress(KeyError):  # it has been deleted
+                study = study_named(stand_in.study_name)
+                stand_in.__class__, stand_in.__dict__ = TrialStudy, vars(study)
+        if call := self.runtime.call:
+            objective, catch = call["func"], tuple(call.get("catch", ()))
+        else:
+            objective, catch = self.runtime.package.load("objective")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible  # a module may have chosen a GPU for itself on import
         settings.apply_logging(manifest.settings)
         exec(manifest.device_choice, vars(sys.modules["__main__"]))
         return objective, catch
 
 
-def serve(runtime: RunRuntime | None, connection: socket.socket) -> NoReturn:
-    """With no `runtime`, this is a fresh interpreter, which prepares its own."""
-    global _process
+def serve(runtime: RunRuntime, connection: socket.socket) -> NoReturn:
+    """In a process that the fork server has forked."""
+    channel = Channel(connection)
+    _serve(runtime, channel, _first_assignment(channel), last_inherited=next(reversed(sys.modules)))
+
+
+def _first_assignment(channel: Channel) -> Assignment:
     context.in_trial_process = True
-    channel, last_inherited = Channel(connection), next(reversed(sys.modules))
+    if not isinstance(assignment := channel.receive(), Assignment):
+        _exit()
+    _report_hangs(assignment)
+    return assignment
+
+
+def _serve(runtime: RunRuntime, channel: Channel, assignment: object, last_inherited: str | None = None) -> NoReturn:
+    global _process
     try:
-        while isinstance(assignment := channel.receive(), Assignment):
-            if _process is None:
-                _report_hangs(assignment)
-                try:
-                    _process = _Process(runtime or _own_runtime(assignment), channel)
-                except BaseException as error:
-                    channel.send(Ended(endings.of_preparation(error, None)))
-                    break
+        try:
+            _process = _Process(runtime, channel)
+        except BaseException as error:
+            channel.send(Ended(endings.of_preparation(error, None)))
+            raise
+        while isinstance(assignment, Assignment):
             ended = _process.perform(assignment)
-            _flush()
+            _flush(runtime.inherited.files)
             channel.send(ended)
-            if not ended.stays:
-                break
-        if runtime:
+            assignment = channel.receive() if ended.stays else None
+        if last_inherited:
             _report_late_imports(runtime, last_inherited)
     finally:
         _exit()
-
-
-def _own_runtime(assignment: Assignment) -> RunRuntime:
-    runtime = RunRuntime(assignment.spec)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(assignment.attempt.visible)
-    runtime.enter()
-    runtime.set_up()
-    for hook in runtime.at_exit:
-        atexit.register(hook)
-    return runtime
 
 
 def _report_hangs(assignment: Assignment) -> None:
@@ -142,4 +149,25 @@ def _exit() -> NoReturn:
 
 
 def main() -> None:
-    serve(None, socket.socket(fileno=int(sys.argv[1])))
+    """In a fresh interpreter, which prepares all that a fork would have inherited."""
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    assignment = _first_assignment(channel)
+
+    def go_on() -> NoReturn:
+        for hook in runtime.at_exit:
+            atexit.register(hook)
+        _serve(runtime, channel, assignment)
+
+    def fail(error: BaseException) -> NoReturn:
+        try:
+            channel.send(Ended(endings.of_preparation(error, None)))
+        finally:
+            _exit()
+
+    try:
+        runtime = RunRuntime(assignment.spec)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(assignment.attempt.visible)
+        runtime.enter()
+        runtime.prepare(go_on, fail, forks=False)
+    except BaseException as error:
+        fail(error)

@@ -1,0 +1,53 @@
+"""The record of a script's calls, by which a worker that runs it again finds its way to one of them."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import traceback
+
+import optuna
+from optuna.trial import TrialState
+
+from tunequeue.errors import OptionError
+from tunequeue.shipping import script
+from tunequeue.shipping.rerun import Call, Rerun
+from tunequeue.util import start
+from tunequeue.util.text import without_password
+
+_calls: list[Call] = []
+unnamed: list[str] = []
+
+
+def record(study: optuna.Study, wanted: bool) -> Rerun | None:
+    """Count a run of this script, and return the way to it if that is `wanted`."""
+    if wanted and (not script.path() or "_ih" in vars(sys.modules["__main__"])):
+        raise OptionError(
+            "rerun_script=True needs a script in a file, and not a notebook, a prompt or another program. "
+            "Put what the trials lack into a function, and give that as setup=."
+        )
+    if wanted and (threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process()):
+        raise OptionError("rerun_script=True needs the call to be made by the script's main thread. Move it there.")
+    begun = [trial.number for trial in study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
+    _calls.append(Call(study.study_name, max(begun, default=-1) + 1))
+    return Rerun(list(_calls), list(unnamed), _line(), *_command_line()) if wanted else None
+
+
+def _line() -> int:
+    main = vars(sys.modules["__main__"])
+    return [line for frame, line in traceback.walk_stack(sys._getframe()) if frame.f_globals is main][-1]
+
+
+def _command_line() -> tuple[str, list[str]]:
+    """The folder and the arguments that the script was started with. It may have changed both since."""
+    main, path = sys.modules["__main__"], script.path() or ""
+    module = getattr(main.__spec__, "name", "").removesuffix(".__main__")
+    directory, argv = start.DIRECTORY, sys.argv
+    for place, word in enumerate(sys.orig_argv[1:], 1):
+        if word == module or os.path.normpath(os.path.join(directory, word)) == path:
+            argv = [path if word == module else word, *sys.orig_argv[place + 1 :]]
+            break
+        if str(main.__file__).endswith(f"/{word}"):  # Python has joined the two
+            directory, argv = str(main.__file__).removesuffix(word), sys.orig_argv[place:]
+            break
+    return directory, list(map(without_password, argv))
