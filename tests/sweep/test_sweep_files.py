@@ -20,7 +20,6 @@ from ruamel.yaml import YAML
 from tunequeue import OptionError
 from tunequeue.client.options import Options
 from tunequeue.sweep import definition, files, launch, schema, spelling
-from tunequeue.sweep.metric import Metric, Output
 
 DOCS = Path(__file__).parents[2] / "docs"
 HEAD = "command: python train.py {args}\nmetric: loss\ntrials: 3\n"
@@ -123,7 +122,6 @@ MISTAKES = [
     (with_parameter("{values: [1, 2], probabilities: [0.5, 0.6]}"), "add up to 1"),
     (with_parameter("{_type: randint, _value: [3, 3]}"), "this range is empty"),
     (with_parameter("{_type: quniform, _value: [1, 2]}"), "quniform takes [low, high, q]"),
-    (with_parameter("{_type: choice, _value: [{a: 1}]}"), "'_name' is missing"),
     (with_parameter("{low: 0.1, high: 1}") + "sampler: grid", "parameters.x: A grid cannot list"),
     (with_parameter("{low: 1, high: 1000000}") + "sampler: grid", "limit of 100,000 cells"),
     (PLAIN.replace("loss", "{name: loss, direction: minimise}"), "Did you mean 'minimize'"),
@@ -251,7 +249,10 @@ def test_a_wandb_file_keeps_its_meaning_and_names_what_is_not_honoured(load):
         parameters: {amp: {value: false}, fast: {value: true}, sizes: {value: [1, 2]}}
     """
     sweep = load(text)
-    assert (sweep.direction, sweep.options) == ("maximize", {"total_trials": 7, "env": {"WANDB_PROJECT": "vision"}})
+    assert (sweep.metrics[0].direction, sweep.options) == (
+        "maximize",
+        {"total_trials": 7, "env": {"WANDB_PROJECT": "vision"}},
+    )
     assert vars(sweep.pruner) == vars(optuna.pruners.SuccessiveHalvingPruner(min_resource=3, reduction_factor=3))
     named = {note.split(": ")[1] for note in sweep.notes}
     assert named == {"method", "project", "metric.impute", "controller", "early_terminate.strict"}
@@ -312,46 +313,6 @@ def test_argparse_and_hydra_read_back_any_value(number, numbers, switch, text):
     values |= {"nested": [[text, None], {"key": switch}]}
     overrides = OverridesParser.create().parse_overrides(spelling.hydra(values))
     assert repr({override.key_or_group: override.value() for override in overrides}) == repr(values)
-
-
-def readings(text, name="val_loss", pattern=None):
-    """However the pipe cuts the output."""
-    data = text.encode()
-    whole = list(Output(Metric(name, pattern)).readings([data]))
-    assert repr(list(Output(Metric(name, pattern)).readings(bytes([byte]) for byte in data))) == repr(whole)
-    return whole
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (blocks("text")[0], [0.5] * 6),
-        ("val_loss=1.2e-3\r\nval_loss=1.2e-3\r\nval_loss: -4.\nval_loss=+.5, x=1", [0.0012, 0.0012, -4, 0.5]),
-        (
-            "val_loss=1,234.5\nval_loss: 93.5%\nval_loss=0.5.\nval_loss=2, 3\nval_loss=inf",
-            [1234.5, 93.5, 0.5, 2, math.inf],
-        ),
-        ("best_val_loss=1 train/val_loss=2 a.val_loss=3 val_loss_avg=4 val_loss2=5 val_loss2.5", []),
-        ("val_loss 3 times\nval_loss: info\nval_loss=0,53\nval_loss: 12/100\nval_loss improved from 0.5", []),
-        ("val_loss=0.5 (best val_loss=0.4)", [0.5]),
-        ("│ val_loss │ 0.25 │\n{'val_loss': np.float64(0.5)}", [0.25, 0.5]),
-        ('{"best": {"val_loss": 1}, "val_loss": 2}\n{"message": "val_loss=3"}\n{"val_loss": null}', [2, 3]),
-        ("\x1b[1mval_loss\x1b[0m: \x1b[32m0.5\x1b[0m", [0.5]),
-        ("\r 1%| val_loss=0.9]\r 2%| val_loss=0.9]\r 3%| val_loss=0.7]\r 4%| val_loss=0.7]\n", [0.9, 0.7]),
-        ("\rEpoch 1 val_loss=0.9\n\rValidating\x1b[A\rEpoch 1 val_loss=0.9\rEpoch 2 val_loss=0.8\n", [0.9, 0.8]),
-        ("\r1/2\b\b\b\r2/2 val_loss: 0.5\n\r1/2\b\b\b\r2/2 val_loss: 0.5\n", [0.5, 0.5]),
-        ("\r 9%| val_loss=0.9]val_loss=0.8\n", [0.9, 0.8]),
-    ],
-)
-def test_the_metric_is_found_in_its_usual_spellings(text, expected):
-    assert readings(text) == expected
-
-
-def test_the_metric_is_found_by_a_path_or_a_pattern():
-    assert readings('{"val": {"loss": 0.5}, "train": {"loss": 9}}', "val.loss") == [0.5]
-    pattern = YAML(typ="safe").load(blocks("yaml")[2])["metric"]["pattern"]
-    assert readings("Accuracy: 9912/10000 (\x1b[1m99%\x1b[0m)", pattern=pattern) == [99]
-    assert readings("a is 1\nb is none\nb is 2", pattern=r"(a|b) is (?P<value>\S+)") == [1, 2]
 
 
 def test_source_and_configuration_travel_but_not_data_or_secrets(load):

@@ -9,7 +9,7 @@ import typer
 
 from tunequeue.cli.common import PasswordFile, Url
 from tunequeue.errors import TrialError, TunequeueError
-from tunequeue.util.text import assignments, plain, short
+from tunequeue.util.text import assignments, count, plain, short
 
 if TYPE_CHECKING:
     from tunequeue.client.study import Study
@@ -40,10 +40,9 @@ def run(
     arguments = launch.arguments(sweep)
     study = launch.open_study(sweep, Storage._over(connect(url, password_file)))
     name = plain(shlex.quote(sweep.name))
-    print(
-        f"Searching for the {'lowest' if sweep.direction == 'minimize' else 'highest'} {plain(sweep.metric.name)}.",
-        file=sys.stderr,
-    )
+    goals = [f"{'lowest' if goal.direction == 'minimize' else 'highest'} {goal.name}" for goal in sweep.metrics]
+    aim = f"Searching for the {' and the '.join(goals)}." if goals else "With no metric, each trial's result is 0."
+    print(plain(aim), file=sys.stderr)
     if detach:
         study.submit(**arguments)
         print(
@@ -55,7 +54,7 @@ def run(
     except TrialError as error:  # each failure has been shown as it came
         cause = getattr(error, "__notes__", [str(error)])[0].partition(". ")[0]
         raise TunequeueError(f"{cause}. {_after_failures(name)}") from None
-    _print_best(study, sweep.metric.name, name)
+    _print_best(study, [metric.name for metric in sweep.metrics], name)
 
 
 def _after_failures(name: str) -> str:
@@ -65,16 +64,25 @@ def _after_failures(name: str) -> str:
     )
 
 
-def _print_best(study: "Study", metric: str, name: str) -> None:
+def _print_best(study: "Study", metrics: list[str], name: str) -> None:
+    from tunequeue.sweep import sameness
     from tunequeue.sweep.objective import COMMAND_ATTRIBUTE
 
-    try:
-        best = study.best_trial
-    except ValueError:
-        if any(trial.state.name == "FAIL" for trial in study.get_trials(deepcopy=False)):
-            raise TunequeueError(f"No trial is complete, and some have failed. {_after_failures(name)}") from None
-        print("No trial is complete.")
+    trials = study.get_trials(deepcopy=False)
+    complete = sameness.completed(trials)
+    if not complete and any(trial.state.name == "FAIL" for trial in trials):
+        raise TunequeueError(f"No trial is complete, and some have failed. {_after_failures(name)}")
+    if not complete or not metrics:
+        print(f"{count(len(complete), 'trial')} ran to the end." if complete else "No trial is complete.")
         return
-    print(f"Best: trial {best.number}, with {plain(metric)} {short(best.value)} ({assignments(best.params)})")
-    if command := best.user_attrs.get(COMMAND_ATTRIBUTE):
-        print(plain(command))
+    if warning := sameness.all_alike(complete, 2):
+        print(f"Note: {plain(warning)}", file=sys.stderr)
+    if len(metrics) > 1:
+        print("No other trial is as good in every metric, and better in one:")
+    for best in study.best_trials if len(metrics) > 1 else [study.best_trial]:
+        results = " and ".join(
+            f"{plain(name)} {short(value)}" for name, value in zip(metrics, best.values, strict=True)
+        )
+        print(f"Best: trial {best.number}, with {results} ({assignments(best.params)})")
+        if command := best.user_attrs.get(COMMAND_ATTRIBUTE):
+            print(plain(command))

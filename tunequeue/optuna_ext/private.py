@@ -1,6 +1,7 @@
 """Every private name of Optuna that tunequeue leans on. A test fails when one of them moves."""
 
 import collections
+import contextlib
 import copy
 import math
 from contextlib import AbstractContextManager
@@ -48,6 +49,29 @@ class HookedTrial(optuna.Trial):
 
 def has_drawn(trial: optuna.Trial) -> bool:
     return trial._relative_params is not None
+
+
+def sampler_turn(trial: optuna.Trial) -> AbstractContextManager[object]:
+    """Within this, no other trial draws."""
+    return trial._around_suggestion(True) if isinstance(trial, HookedTrial) else contextlib.nullcontext()
+
+
+def propose(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
+    """What the sampler draws for a parameter, which the trial does not take yet."""
+    if trial._is_relative_param(name, distribution):
+        return trial.relative_params[name]
+    view = trial._get_latest_trial()
+    study = optuna.pruners._filter_study(trial.study, view)
+    return trial.study.sampler.sample_independent(study, view, name, distribution)
+
+
+def fixed_params(trial: optuna.Trial) -> dict[str, Any]:
+    return dict(trial._fixed_params)
+
+
+def fix_params(trial: optuna.Trial, params: dict[str, Any]) -> None:
+    """Make the trial take these in place of the sampler's."""
+    trial._fixed_params = trial._fixed_params | params
 
 
 def last_report(trial: optuna.Trial) -> tuple[int, float]:

@@ -56,15 +56,18 @@ class Child:
             running = self.process.poll() is None
             yield self._read(_POLL_SECONDS if running else 0)
 
-    def stop(self, grace: float) -> None:
-        """The program hears first, as it may need its data loaders to save. A shell passes nothing on."""
+    def stop(self, grace: float) -> Iterator[bytes]:
+        """The program hears first, as it may need its data loaders to save. A shell passes nothing on.
+
+        Yields its output meanwhile.
+        """
         deadline = time.monotonic() + grace
         self.process.terminate()
         while self.process.poll() is None and time.monotonic() < deadline:
-            self._read(_POLL_SECONDS)
+            yield self._read(_POLL_SECONDS)
         self._signal_group(signal.SIGTERM)
         while self._open and time.monotonic() < deadline:
-            self._read(_POLL_SECONDS)
+            yield self._read(_POLL_SECONDS)
 
     def _read(self, seconds: float) -> bytes:
         """What comes is copied to the trial's log."""

@@ -1,7 +1,7 @@
 """A sweep's command: its words, and what they become for one trial."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from tunequeue.sweep import spelling
 
 JSON_FILE = "${args_json_file}"
 ALL_PARAMETERS = ("{args}", JSON_FILE, *spelling.WANDB_MACROS)
-OF_THE_TRIAL = ("trial_dir", "seed")
+OF_THE_TRIAL = ("trial_dir", "seed", "trial", "study", "attempt")
 # `${name}` is Hydra's or a shell's, and `{{name}}` is the text `{name}`.
 _PLACEHOLDER = re.compile(
     r"\$\{envvar:(?P<variable>\w+)\}|\{(?P<text>\{[\w.+@/-]+\})\}|(?<!\$)\{(?P<name>[\w.+@/-]+)\}"
@@ -24,12 +24,20 @@ class Surroundings(NamedTuple):
     seed: Callable[[], object]
     variable: Callable[[str], str]
     json_file: Callable[[spelling.Values], str]
+    trial: object = "TRIAL"
+    study: str = "STUDY"
+    attempt: object = "ATTEMPT"
+
+    def value_of(self, name: str) -> object:
+        return self.seed() if name == "seed" else self.directory() if name == "trial_dir" else getattr(self, name)
 
 
 @dataclass
 class Command:
     words: list[str]
     hydra: bool = False
+    resume: list[str] | None = None  # words to add when the program has saved. None: it is not known to resume
+    conditional: frozenset[str] = frozenset()  # parameters that a trial may lack. Their words are then left out
 
     def placeholders(self) -> Iterator[tuple[str, str]]:
         """Each word that asks for one value, with that value's name."""
@@ -37,13 +45,27 @@ class Command:
             if word not in ALL_PARAMETERS:
                 yield from ((word, found["name"]) for found in _PLACEHOLDER.finditer(word) if found["name"])
 
-    def render(self, values: spelling.Values, trial: Surroundings) -> list[str]:
+    def asks_for(self, name: str) -> bool:
+        return any(name == asked for _, asked in self.placeholders())
+
+    def unplaced(self, names: Iterable[str]) -> list[str]:
+        """Those of the parameters that the command does not pass."""
+        if any(word in ALL_PARAMETERS for word in self.words):
+            return []
+        return [name for name in names if not self.asks_for(name)]
+
+    def with_words(self, more: list[str]) -> list[str]:
+        """The words with `more` at the end. Hydra needs its overrides side by side, so there they follow those."""
+        overrides = [n for n, word in enumerate(self.words) if word in ALL_PARAMETERS or OVERRIDE.match(word)]
+        end = overrides[-1] + 1 if overrides and all(map(OVERRIDE.match, more)) else len(self.words)
+        return [*self.words[:end], *more, *self.words[end:]]
+
+    def render(self, values: spelling.Values, trial: Surroundings, resuming: bool = False) -> list[str]:
         """Values are put in once, and never read again for placeholders."""
-        placed = {name for _, name in self.placeholders()}
-        rest = {name: value for name, value in values.items() if name not in placed}
+        rest = {name: value for name, value in values.items() if not self.asks_for(name)}
 
         def value_of(name: str) -> Any:
-            return values[name] if name in values else trial.seed() if name == "seed" else trial.directory()
+            return values[name] if name in values else trial.value_of(name)
 
         def inline(found: re.Match[str]) -> str:
             if found["variable"]:
@@ -51,7 +73,7 @@ class Command:
             return found["text"] or spelling.text(value_of(found["name"]))
 
         argv = []
-        for word in self.words:
+        for word in _without(self.conditional - values.keys(), self.with_words((resuming and self.resume) or [])):
             override = OVERRIDE.match(word) if self.hydra else None
             whole = _PLACEHOLDER.fullmatch(word, override.end() if override else 0)
             if word == "{args}":
@@ -66,3 +88,19 @@ class Command:
             else:
                 argv.append(_PLACEHOLDER.sub(inline, word))
         return argv
+
+
+def is_flag(word: str) -> bool:
+    """Whether the next word may be its value."""
+    return word.startswith("-") and "=" not in word
+
+
+def _without(absent: frozenset[str], words: list[str]) -> list[str]:
+    """Leave out `--name={name}` or `--name {name}`, for each of the absent parameters."""
+    kept: list[str] = []
+    for before, word in zip(["", *words], words, strict=False):
+        if not any(found["name"] in absent for found in _PLACEHOLDER.finditer(word)):
+            kept.append(word)
+        elif _PLACEHOLDER.fullmatch(word) and is_flag(before):
+            kept.pop()
+    return kept

@@ -1,27 +1,29 @@
 """A sweep file, read and checked."""
 
+import contextlib
+import itertools
 import os
 import re
-import shlex
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from optuna.pruners import BasePruner
-from optuna.samplers import BaseSampler, BruteForceSampler
+from optuna.pruners import BasePruner, NopPruner
+from optuna.samplers import BaseSampler, BruteForceSampler, RandomSampler
 
-from tunequeue.client.options import check_options
+from tunequeue.client.options import check_one_objective, check_options
 from tunequeue.errors import OptionError
-from tunequeue.sweep import parameters, schema, spelling, strategies, wandb
-from tunequeue.sweep.command import ALL_PARAMETERS, OF_THE_TRIAL, OVERRIDE, Command
-from tunequeue.sweep.document import Document, Mistake
-from tunequeue.sweep.metric import Metric
-from tunequeue.sweep.space import Group
-from tunequeue.util.text import nearest
+from tunequeue.sweep import command_line, nni, parameters, schema, strategies, wandb
+from tunequeue.sweep.command import Command
+from tunequeue.sweep.document import Document, Keys, Mistake
+from tunequeue.sweep.metric import OUTPUT, Metric
+from tunequeue.sweep.space import Combinations, Group, NotAValue
+from tunequeue.sweep.spelling import Values
 
 _GRACE_SECONDS = 10
-_SHELL_WORD = re.compile(r"\|\|?|&&?|;|<|[12&]?>.*")
+_MOST_REPEATS = 1000
 _ENDINGS = {"total_trials", "n_trials", "timeout", "target", "patience"}
 
 
@@ -30,9 +32,12 @@ class Sweep:
     name: str
     description: str
     command: Command
-    metric: Metric
-    direction: Literal["minimize", "maximize"]
+    metrics: list[Metric]  # the objectives. A sweep with none only runs its commands
+    log: list[Metric]
     space: Group
+    start: list[dict[str, Any]]  # the params of its first trials
+    repeats: list[Values]
+    tool: str  # "wandb" or "nni", if the program expects that one's agent
     sampler: BaseSampler
     pruner: BasePruner
     grace: float
@@ -42,14 +47,22 @@ class Sweep:
 
 def load(path: Path) -> Sweep:
     document = Document()
+    with _placing_mistakes(document):
+        return _sweep(document.read(path), path, document)
+
+
+def from_dict(data: dict[str, Any], name: str) -> Sweep:
+    """A sweep with the keys that a file would have. `name` is its default name."""
+    document = Document()
+    with _placing_mistakes(document):
+        return _sweep({"name": name, **data}, Path("sweep"), document)
+
+
+@contextlib.contextmanager
+def _placing_mistakes(document: Document) -> Iterator[None]:
     try:
-        data = document.read(path)
-        _check_kind(data, path)
-        if isinstance(data.get("parameters"), str):
-            space = document.read(path.parent / data["parameters"], ("parameters",))
-            data["parameters"] = space if isinstance(space, dict) else {}
         with warnings.catch_warnings(action="ignore"):  # Optuna's, on what it calls experimental
-            return _sweep(data, path, document)
+            yield
     except Mistake as mistake:
         raise OptionError(document.describe(mistake)) from None
 
@@ -58,15 +71,34 @@ def _check_kind(data: Any, path: Path) -> None:
     if not isinstance(data, dict):
         raise Mistake((), "This is not a sweep file, which has the keys command, metric and parameters.")
     if any(isinstance(entry, dict) and "_type" in entry for entry in data.values()):
-        advice = f"Write a sweep file with a command, a metric and the line `parameters: {path.name}`."
+        advice = f"Run its config.yml, or write a sweep file with a command and the line `parameters: {path.name}`."
         raise Mistake((), f"This is an NNI search space, which names no program. {advice}")
 
 
-def _sweep(data: dict[str, Any], path: Path, document: Document) -> Sweep:
-    notes: list[Mistake] = []
+def _own_keys(given: Any, path: Path, document: Document, notes: list[Mistake]) -> tuple[dict[str, Any], str]:
+    """The file's keys as ours, checked against the schema, and the tool that it was written for."""
+    _check_kind(given, path)
+    data, tool = given, ""
+    if nni.is_config(given):
+        (data, document.origins), tool = nni.translate(given, path, notes), "nni"
+    elif wandb.is_sweep(given):
+        data, tool = wandb.without_unknown(given, notes), "wandb"
+    if isinstance(data.get("parameters"), str):
+        space = document.read(path.parent / os.path.expanduser(data["parameters"]), ("parameters",))
+        data["parameters"] = space if isinstance(space, dict) else {}
+        document.origins = {key: place for key, place in document.origins.items() if key != "parameters"}
     _options(data)  # before the schema, which knows less of what they take
     schema.validate(data)
-    data = wandb.translate(data, notes)
+    if tool == "nni":
+        data["parameters"] = nni.adjusted_space(given, data["parameters"])
+    elif not tool and any(isinstance(entry, dict) and "_type" in entry for entry in data["parameters"].values()):
+        tool = "nni"
+    return wandb.translate(data, notes), tool
+
+
+def _sweep(given: Any, path: Path, document: Document) -> Sweep:
+    notes: list[Mistake] = []
+    data, tool = _own_keys(given, path, document, notes)
     options = _options(data)
     if "trials" in data:
         if both := options.keys() & {"total_trials", "n_trials"}:
@@ -75,17 +107,25 @@ def _sweep(data: dict[str, Any], path: Path, document: Document) -> Sweep:
     sampler, pruner = strategies.build(data)
     grid = isinstance(sampler, BruteForceSampler)
     space = parameters.Reader(grid, notes).space(data["parameters"])
-    command = _command(data, space)
-    _check_script(command, path)
+    if tool == "nni" and list(space.members) == [nni.BATCH]:
+        space = Combinations(space.members)
+    metrics = _metrics(data, sampler, pruner, options)
+    repeats = _repeats(data.get("repeat", {}), space)
+    if any(metric.source in ("wandb", "nni") for metric in metrics):
+        tool = tool or next(str(metric.source) for metric in metrics if metric.source in ("wandb", "nni"))
+    command = command_line.read(data, space, list(repeats[0]), tool, path)
     if not grid and not options.keys() & _ENDINGS:
         notes.append(Mistake((), "With no number of trials, this sweep goes on until it is stopped."))
     return Sweep(
         name=str(data.get("name", path.stem)),
         description=data.get("description", ""),
         command=command,
-        metric=_metric(data["metric"]),
-        direction=data["metric"].get("direction", "minimize"),
+        metrics=metrics,
+        log=_log(data.get("log", []), metrics),
         space=space,
+        start=[_start(point, space, ("start", n)) for n, point in enumerate(data.get("start", []))],
+        repeats=repeats,
+        tool=tool,
         sampler=sampler,
         pruner=pruner,
         grace=data.get("grace", _GRACE_SECONDS),
@@ -104,76 +144,71 @@ def _options(data: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _metric(entry: dict[str, Any]) -> Metric:
+def _metrics(data: dict[str, Any], sampler: BaseSampler, pruner: BasePruner, options: dict[str, Any]) -> list[Metric]:
+    metrics = [_metric(entry, keys) for keys, entry in data["metric"].items()]
+    names, prunes = [metric.name for metric in metrics], not isinstance(pruner, NopPruner)
+    if len(set(names)) < len(names):
+        raise Mistake(("metric",), f"{max(names, key=names.count)!r} is named twice. Keep one.")
+    if len(metrics) > 1 and prunes:
+        key = "early_terminate" if "early_terminate" in data else "pruner"
+        raise Mistake((key,), "A pruner compares one metric, and this sweep has several. Leave it out, or keep one.")
+    for option in options:
+        try:
+            check_one_objective([option], len(metrics))
+        except OptionError as error:
+            raise Mistake((option,), str(error)) from None
+    compares = prunes or options.keys() & {"target", "patience", "scheduler"}
+    if not metrics and (compares or not isinstance(sampler, BruteForceSampler | RandomSampler)):
+        advice = "Only a grid or a random search that stops no trial can do without."
+        raise Mistake((), f"The key 'metric' is missing. Add it. {advice}")
+    return metrics
+
+
+def _metric(entry: dict[str, Any], keys: Keys) -> Metric:
     if pattern := entry.get("pattern"):
         try:
             compiled = re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
-            raise Mistake(("metric", "pattern"), f"This is not a regular expression: {error}.") from None
+            raise Mistake((*keys, "pattern"), f"This is not a regular expression: {error}.") from None
         if compiled.groups != 1 and "value" not in compiled.groupindex:
             advice = r"Put one group around the number, as in 'score is (\S+)', or name one (?P<value>...)."
-            raise Mistake(("metric", "pattern"), f"This has {compiled.groups} groups. {advice}")
-    return Metric(entry["name"], pattern)
+            raise Mistake((*keys, "pattern"), f"This has {compiled.groups} groups. {advice}")
+        if entry.get("source", OUTPUT) != OUTPUT:
+            raise Mistake((*keys, "source"), "A pattern is for printed text. Leave out one of the two.")
+    if entry.get("step") == entry["name"]:
+        raise Mistake((*keys, "step"), "This is the metric's own name. Name what counts its progress, such as epoch.")
+    given = entry.get("summary", "last")
+    summary: Any = int(given["mean_of_last"]) if isinstance(given, dict) else "best" if given == "best" else 1
+    direction = entry.get("direction", "minimize")
+    return Metric(entry["name"], pattern, direction, entry.get("source"), entry.get("step"), summary)
 
 
-def _split(line: str) -> list[str]:
+def _log(given: str | list[str], metrics: list[Metric]) -> list[Metric]:
+    """Further curves, which have the first metric's kind of step."""
+    names = dict.fromkeys([given] if isinstance(given, str) else given)
+    if "step" in names:
+        raise Mistake(("log",), "Each curve has its steps already. Leave out 'step'.")
+    step, objectives = metrics[0].step if metrics else None, {metric.name for metric in metrics}
+    return [Metric(name, step=step) for name in names if name not in objectives]
+
+
+def _start(point: dict[str, Any], space: Group, keys: Keys) -> dict[str, Any]:
     try:
-        words = shlex.split(re.sub(r"(?<=\s)\\\s", "", line))  # a backslash that continues a line
-    except ValueError as error:
-        raise Mistake(("command",), f"It cannot be split into words: {str(error).lower()}.") from None
-    if operators := list(filter(_SHELL_WORD.fullmatch, words)):
-        advice = "Put the steps in a script. If it is an argument, write the command as a list."
-        raise Mistake(("command",), f"No shell is involved, so {operators[0]!r} would not work. {advice}")
-    return words
+        return space.params_for(point)
+    except NotAValue as error:
+        raise Mistake((*keys, error.args[0]), f"This point is outside the space: {' '.join(error.args)}.") from None
 
 
-def _words(data: dict[str, Any]) -> list[str]:
-    given = data.get("command") or []
-    words = _split(given) if isinstance(given, str) else list(map(spelling.text, given))
-    if not words:
-        raise Mistake(("command",), "This is missing. Add a line such as `command: python train.py {args}`.")
-    if re.match(r"\w+=", words[0]):
-        raise Mistake(("command",), f"No shell is involved. Set {words[0].partition('=')[0]} under the key env.")
-    macros = {"${env}": "env", "${interpreter}": "python"}
-    if "program" in data:
-        macros["${program}"] = data["program"]
-    for macro, meaning in macros.items():
-        words = [word.replace(macro, meaning) for word in words]
-    for word in words:
-        if word == "${program}":
-            raise Mistake(("command",), "${program} needs the key program. Add it.")
-        if re.fullmatch(r"\$\{\w+\}", word) and word not in ALL_PARAMETERS:
-            hint = nearest(word, [*macros, *ALL_PARAMETERS]) or " A variable is written ${envvar:NAME}."
-            raise Mistake(("command",), f"There is no macro {word}.{hint}")
-        if word not in ALL_PARAMETERS and any(macro in word for macro in ALL_PARAMETERS):
-            raise Mistake(("command",), f"In {word!r:.60}, the arguments must be a word of their own. Add spaces.")
-    return words
-
-
-def _command(data: dict[str, Any], space: Group) -> Command:
-    command = Command(_words(data), hydra=data.get("args") == "hydra")
-    known = [*space.members, *OF_THE_TRIAL]
-    for _, name in command.placeholders():
-        if name not in known:
-            hint = nearest(name, [*known, "args"]) or f" For the text itself, write {{{{{name}}}}}."
-            raise Mistake(("command",), f"{{{name}}} is not a parameter.{hint}")
-    if not any(word in ALL_PARAMETERS for word in command.words):
-        placed = {name for _, name in command.placeholders()}
-        if left := [name for name in space.members if name not in placed]:
-            raise Mistake(("command",), f"The program would not get {left[0]!r}. Add {{args}} or {{{left[0]}}}.")
-    if "args" in data and any(word in spelling.WANDB_MACROS for word in command.words):
-        raise Mistake(("args",), "W&B's ${args} macros have their own spelling. Write {args} in the command.")
-    # Launches in the same second would share Hydra's own output folder.
-    if command.hydra and not any(word.lstrip("+").startswith("hydra.run.dir=") for word in command.words):
-        overrides = [n for n, word in enumerate(command.words) if word == "{args}" or OVERRIDE.match(word)]
-        end = overrides[-1] + 1 if overrides else len(command.words)  # Hydra needs them side by side
-        command.words.insert(end, "hydra.run.dir={trial_dir}")
-    return command
-
-
-def _check_script(command: Command, path: Path) -> None:
-    script = next((word for word in command.words[:4] if re.fullmatch(r"[\w.][\w./-]*\.(py|sh)", word)), None)
-    if script and not os.path.exists(script):
-        beside = (path.parent / script).exists()
-        hint = f" Run the sweep from {path.parent}." if beside else nearest(script, os.listdir()) or " Check the path."
-        raise Mistake(("command",), f"There is no {script} in {os.getcwd()}, where the command runs.{hint}")
+def _repeats(given: dict[str, list[Any]], space: Group) -> list[Values]:
+    """Every combination of the values. With none, that is one repeat which adds nothing."""
+    for name, values in given.items():
+        if name in space.members:
+            raise Mistake(("repeat", name), "This is under parameters too. Keep one.")
+        if len(set(map(repr, values))) < len(values):
+            raise Mistake(("repeat", name), "A value is listed twice. Keep one.")
+    combinations = list(itertools.islice(itertools.product(*given.values()), _MOST_REPEATS + 1))
+    if len(combinations) > _MOST_REPEATS:
+        raise Mistake(
+            ("repeat",), f"This is past the limit of {_MOST_REPEATS:,} runs for each trial. Use fewer values."
+        )
+    return [dict(zip(given, values, strict=True)) for values in combinations]

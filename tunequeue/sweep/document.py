@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,12 @@ class Document:
     def __init__(self) -> None:
         self._places: dict[Keys, str] = {}
         self._values = self._characters = 0
+        self.origins: Mapping[Any, Keys] = {}  # for a key of ours, what the file has in its place
 
     def describe(self, mistake: Mistake) -> str:
         keys = mistake.keys
-        place = next(self._places[keys[:n]] for n in range(len(keys), -1, -1) if keys[:n] in self._places)
+        keys = (*self.origins[keys[0]], *keys[1:]) if keys and keys[0] in self.origins else keys
+        place = next((self._places[keys[:n]] for n in range(len(keys), -1, -1) if keys[:n] in self._places), "")
         dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key:.60}" for key in keys[:8]).removeprefix(".")
         return ": ".join(filter(None, [place, dotted, mistake.message]))
 

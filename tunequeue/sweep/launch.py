@@ -10,32 +10,76 @@ from optuna.distributions import check_distribution_compatibility
 from optuna.samplers import BruteForceSampler
 
 from tunequeue.client.storage import Storage
-from tunequeue.client.study import Study, create_study
+from tunequeue.client.study import Direction, Study, create_study
 from tunequeue.errors import OptionError
-from tunequeue.sweep import files
+from tunequeue.sweep import files, untried
 from tunequeue.sweep.command import Surroundings
 from tunequeue.sweep.definition import Sweep
 from tunequeue.sweep.objective import Objective
+from tunequeue.util.text import assignments
 
-_METRIC_ATTRIBUTE = "tunequeue:metric"
+_METRIC_ATTRIBUTE, _RESULT_ATTRIBUTE = "tunequeue:metric", "tunequeue:result"
+_PLAIN_RESULT = "the last reading"
 _STAND_INS = Surroundings(lambda: "TRIAL_DIR", lambda: "SEED", "${{envvar:{}}}".format, lambda _: "PARAMETERS.json")
 
 
 def sample_commands(sweep: Sweep, count: int) -> list[str]:
+    """With the parameters as a comment, where the command does not show them."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
+    lines = []
     with warnings.catch_warnings(action="ignore"):
-        study = optuna.create_study(sampler=sweep.sampler)
-        return [shlex.join(sweep.command.render(sweep.space.suggest(study.ask()), _STAND_INS)) for _ in range(count)]
+        study = optuna.create_study(sampler=sweep.sampler, directions=_directions(sweep))
+        _enqueue_start(sweep, study)
+        for _ in range(count):
+            trial = study.ask()
+            values = untried.suggest(sweep.space, trial) | sweep.repeats[0]
+            surroundings = _STAND_INS._replace(trial=trial.number, study=sweep.name, attempt=1)
+            unplaced = assignments({name: values[name] for name in sweep.command.unplaced(values)})
+            lines.append(shlex.join(sweep.command.render(values, surroundings)) + (unplaced and f"  # {unplaced}"))
+    return lines
+
+
+def _directions(sweep: Sweep) -> list[Direction]:
+    return [metric.direction for metric in sweep.metrics] or ["minimize"]
+
+
+def _enqueue_start(sweep: Sweep, study: optuna.Study) -> None:
+    for params in sweep.start:
+        study.enqueue_trial(params, skip_if_exists=True)
+
+
+def _kind_of_result(sweep: Sweep) -> str:
+    """In words. Results of different kinds cannot be compared."""
+    words = {1: _PLAIN_RESULT, "best": "the best reading"}
+    kinds = [words.get(metric.summary, f"the mean of the last {metric.summary} readings") for metric in sweep.metrics]
+    over = f", averaged over {len(sweep.repeats)} repeats" if sweep.repeats[0] else ""
+    return (" and ".join(dict.fromkeys(kinds)) or _PLAIN_RESULT) + over
+
+
+def _metric_names(sweep: Sweep) -> str:
+    return ", ".join(metric.name for metric in sweep.metrics)
 
 
 def arguments(sweep: Sweep) -> dict[str, Any]:
     """For `optimize` or `submit`."""
     choices = [getattr(distribution, "choices", ()) for _, distribution in sweep.space.distributions()]
     fixed = [getattr(parameter, "value", None) for parameter in sweep.space.members.values()]
-    values = [value for group in (*choices, fixed) for value in group if isinstance(value, str)]
-    travelling = files.travelling([*sweep.command.words, *values])
+    values = [
+        value
+        for group in (*choices, fixed, *map(dict.values, sweep.repeats))
+        for value in group
+        if isinstance(value, str)
+    ]
+    travelling = files.travelling([*sweep.command.words, *(sweep.command.resume or ()), *values])
     own_path = "PATH" in sweep.options.get("env", {})
-    objective = Objective(sweep.space, sweep.command, sweep.metric, sweep.grace, os.getcwd(), travelling, own_path)
+    first = sweep.metrics[0] if sweep.metrics else None
+    objective = Objective(
+        *(sweep.space, sweep.command, first, sweep.grace, os.getcwd(), travelling, own_path),
+        further_metrics=tuple(sweep.metrics[1:]),
+        log=tuple(sweep.log),
+        repeats=tuple(sweep.repeats),
+        tool=sweep.tool,
+    )
     include = sweep.options.get("include", [])
     include = [include] if isinstance(include, str) else include
     return {**sweep.options, "func": objective, "include": [*sorted(travelling), *include]}
@@ -45,7 +89,7 @@ def open_study(sweep: Sweep, storage: Storage) -> Study:
     study = create_study(
         study_name=sweep.name,
         storage=storage,
-        direction=sweep.direction,
+        directions=_directions(sweep),
         sampler=sweep.sampler,
         pruner=sweep.pruner,
         load_if_exists=True,
@@ -55,7 +99,9 @@ def open_study(sweep: Sweep, storage: Storage) -> Study:
             f"The study {sweep.name!r} exists already, and {difference}. Give the sweep another name, "
             f"or remove the study with `tunequeue delete {shlex.quote(sweep.name)}`."
         )
-    study.set_user_attr(_METRIC_ATTRIBUTE, sweep.metric.name)
+    study.set_user_attr(_METRIC_ATTRIBUTE, _metric_names(sweep))
+    study.set_user_attr(_RESULT_ATTRIBUTE, _kind_of_result(sweep))
+    _enqueue_start(sweep, study)
     if sweep.description:
         study.set_user_attr("description", sweep.description)
     return study
@@ -64,12 +110,14 @@ def open_study(sweep: Sweep, storage: Storage) -> Study:
 def _difference(sweep: Sweep, study: Study) -> str:
     """Why the study's trials and the file's cannot be one search, or nothing."""
     directions = [direction.name.lower() for direction in study.directions]
-    if directions != [sweep.direction]:
+    if directions != _directions(sweep):
         return f"its direction is {' and '.join(directions)}"
     trials = study.get_trials(deepcopy=False)
-    metric = study.user_attrs.get(_METRIC_ATTRIBUTE, sweep.metric.name)
-    if metric != sweep.metric.name and any(trial.values or trial.intermediate_values for trial in trials):
-        return f"its metric is {metric}"
+    if any(trial.values or trial.intermediate_values for trial in trials):
+        if (metric := study.user_attrs.get(_METRIC_ATTRIBUTE, _metric_names(sweep))) != _metric_names(sweep):
+            return f"its metric is {metric}" if metric else "it has no metric"
+        if (kind := study.user_attrs.get(_RESULT_ATTRIBUTE, _PLAIN_RESULT)) != _kind_of_result(sweep):
+            return f"its results are {kind}"
     before = {name: distribution for trial in trials for name, distribution in trial.distributions.items()}
     now = dict(sweep.space.distributions())
     for name in sorted(before.keys() & now.keys()):
@@ -78,11 +126,12 @@ def _difference(sweep: Sweep, study: Study) -> str:
         except ValueError:
             return f"its {name!r} has other choices or another kind of range, which Optuna cannot mix"
     if isinstance(sweep.sampler, BruteForceSampler):
+        always = now.keys() & sweep.space.members.keys() - sweep.command.conditional
         for trial in trials:
             asked = list(trial.distributions.items())
             # A grid is a tree of the parameters in their order, which only nested choices may branch.
             if asked != [item for item in now.items() if item[0] in trial.distributions] or (
-                trial.values and not {name for name in now if name in sweep.space.members} <= trial.params.keys()
+                trial.values and not always <= trial.params.keys()
             ):
                 return "its trials are of another grid"
     return ""

@@ -1,68 +1,66 @@
-"""The objective of a sweep: run the command with a trial's parameters, and report what it prints."""
+"""The objective of a sweep: run the command with a trial's parameters, and report what it reads of the program."""
 
+import contextlib
+import functools
 import itertools
 import json
 import math
 import os
 import shlex
+import statistics
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import optuna
 
-from tunequeue.errors import TrialError
+from tunequeue.errors import Preempted, TrialError
 from tunequeue.policy.outcomes import classify_error
 from tunequeue.shipping.frozen import bring_home, frozen_copy
+from tunequeue.sweep import sameness, spelling, trackers, untried
 from tunequeue.sweep.child import Child, die_of
 from tunequeue.sweep.command import Command, Surroundings
-from tunequeue.sweep.metric import Metric, Output
+from tunequeue.sweep.curve import Point, Restart
+from tunequeue.sweep.listener import Listener
+from tunequeue.sweep.metric import Metric
+from tunequeue.sweep.printed import Output
+from tunequeue.sweep.record import Record, last_save
+from tunequeue.sweep.reporting import PRUNED_ATTRIBUTE, Reporter
+from tunequeue.sweep.sources import Sources
 from tunequeue.sweep.space import Group
 from tunequeue.sweep.spelling import Values
 from tunequeue.trial import context
+from tunequeue.util.text import assignments, slug
 
 COMMAND_ATTRIBUTE = "tunequeue:command"
-_PRUNED_ATTRIBUTE = "tunequeue:pruned_at"
+_REPEATS_ATTRIBUTE = "tunequeue:repeats"
+_STARTED_ATTRIBUTE = "tunequeue:started"  # for a gang's other ranks: the attempt, its first repeat, whether it resumes
 _LINES_SHOWN = 10
-_ASK_SECONDS = 0.5
+_ASK_SECONDS, _WAIT_SECONDS = 0.5, 0.02
+_ALIKE_TRIALS = 4  # fewer may have one result by chance
 
 
 @dataclass
 class Objective:
     space: Group
     command: Command
-    metric: Metric
+    metric: Metric | None  # None: the sweep only runs its commands
     grace: float
     folder: str  # where the sweep was submitted
     files: frozenset[str]  # what has travelled with it, by absolute path
     own_path: bool  # the sweep sets PATH itself
+    further_metrics: tuple[Metric, ...] = ()  # the other objectives
+    log: tuple[Metric, ...] = ()
+    repeats: tuple[Values, ...] = ({},)  # what is added to the values, for each run of the command
+    tool: str = ""  # "wandb" or "nni", if the program expects that one's agent
 
-    def __call__(self, trial: optuna.Trial) -> float:
-        current = context.current()
-        surroundings = Surroundings(lambda: str(current.directory), lambda: current.seed, _variable, _json_file)
-        values = self.space.suggest(trial)
-        argv = self.command.render(values, surroundings)
-        if current.rank == 0:  # variables may hold secrets, so they are recorded by name
-            shown = self.command.render(values, surroundings._replace(variable="${{envvar:{}}}".format))
-            trial.set_user_attr(COMMAND_ATTRIBUTE, shlex.join(shown))
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return (self.metric, *self.further_metrics) if self.metric else ()
 
-        output = Output(self.metric)
-        hooks: dict[str, object] = {}
-        with Child(*self._prepared(argv), hooks) as child:
-            try:
-                last = (_follow if current.rank else _lead)(trial, child, output)
-            except optuna.TrialPruned:
-                child.stop(self.grace)
-                raise
-            finally:
-                bring_home()
-        status = child.process.returncode
-        if status < 0 and context.in_trial_process:
-            die_of(-status)
-        if status:
-            raise _failure(f"The program exited with status {status}.", output)
-        return self._result(last, output)
+    def __call__(self, trial: optuna.Trial) -> list[float]:
+        return _Follower(self, trial).run() if context.current().rank else _Leader(self, trial).run()
 
     def _prepared(self, argv: list[str]) -> tuple[list[str], dict[str, str]]:
         """The arguments and the environment that make the program run the frozen source, in this Python."""
@@ -82,44 +80,206 @@ class Objective:
         path = os.path.normpath(os.path.join(self.folder, name))
         return flag + equals + frozen_copy(path) if path in self.files else word
 
-    def _result(self, last: float | None, output: Output) -> float:
-        name = self.metric.name
-        if last is None and self.metric.pattern:
-            raise _failure(f"The program never printed a number that matches the pattern of {name}.", output)
-        if last is None:
-            advice = f"Print it as {name}=0.5, or give the metric a pattern."
-            raise _failure(f"The program never printed {name}. {advice}", output)
-        if math.isnan(last):
-            raise _failure(f"The program's last {name} is NaN.", output)
-        return last
+
+class _Rank:
+    """What each of a trial's processes does: it starts the command, once for each repeat."""
+
+    def __init__(self, objective: Objective, trial: optuna.Trial) -> None:
+        self.objective, self.trial, self.current = objective, trial, context.current()
+        self.values: Values = {}
+
+    def directory(self, repeat: Values) -> Path:
+        """Each repeat has a folder of its own, or it would resume from the one before."""
+        if not repeat:
+            return self.current.directory
+        number = self.objective.repeats.index(repeat)
+        label = slug("-".join(f"{name}-{spelling.text(value)}" for name, value in repeat.items()))
+        path = self.current.directory / f"{number}-{label}"
+        path.mkdir(exist_ok=True)
+        return path
+
+    def surroundings(self, repeat: Values) -> Surroundings:
+        directory, current = functools.partial(self.directory, repeat), self.current
+
+        def json_file(values: Values) -> str:
+            path = directory() / f"parameters-{current.rank}.json"
+            path.write_text(json.dumps(values))
+            return str(path)
+
+        who = self.trial.number, self.trial.study.study_name, current.attempt
+        return Surroundings(lambda: str(directory()), lambda: current.seed, _variable, json_file, *who)
+
+    def start(self, repeat: Values, resuming: bool, channel: Path) -> Child:
+        objective, values = self.objective, self.values | repeat
+        argv, environment = objective._prepared(objective.command.render(values, self.surroundings(repeat), resuming))
+        who = trackers.Identity(self.trial.study.study_name, self.trial.number, self.directory(repeat))
+        hooks, variables = trackers.prepare(objective.metrics, objective.log, values, who, objective.tool, channel)
+        return Child(argv, environment | variables, hooks)
 
 
-def _lead(trial: optuna.Trial, child: Child, output: Output) -> float | None:
-    last = None
-    for step, last in enumerate(output.readings(child.output())):
-        trial.report(last, step)
-        if trial.should_prune():
-            if context.current().world_size > 1:
-                trial.set_user_attr(_PRUNED_ATTRIBUTE, step)
-            raise optuna.TrialPruned
-    return last
+class _Leader(_Rank):
+    """Rank 0, or the only one. It draws the values, hears the program and reports."""
+
+    def run(self) -> list[float]:
+        objective, trial = self.objective, self.trial
+        self.values = untried.suggest(objective.space, trial)
+        only = objective.metric if not objective.further_metrics else None
+        self.reporter = Reporter(trial, only.name if only else None)
+        self.record = Record(self.current.directory)
+        goes_on = True
+        try:
+            result = self._run_repeats()
+            goes_on = False
+        except optuna.TrialPruned:
+            goes_on = False
+            raise
+        except TrialError as error:
+            goes_on = classify_error([str(error)], on_gpu=True) != "error"
+            raise
+        finally:
+            self.record.close(keep=goes_on)
+            if not objective.command.asks_for("trial_dir"):
+                with contextlib.suppress(OSError):
+                    self.current.directory.rmdir()  # only if it is empty
+        self._compare_with_others(result)
+        return result
+
+    def _run_repeats(self) -> list[float]:
+        objective, results = self.objective, self.record.results
+        left = objective.repeats[len(results) :]
+        saved_at = last_save(self.directory(left[0])) if left else None
+        self._publish(len(results), saved_at is not None)
+        for count in range(1, len(results) + 1):
+            self._report_mean(count, new=False)
+        for repeat in left:
+            try:
+                self.record.add_result(self._run_once(repeat, saved_at))
+            except TrialError as error:
+                raise TrialError(f"With {assignments(repeat)}: {error}" if repeat else str(error)) from None
+            saved_at = None
+            self._report_mean(len(results), new=True)
+        means = [statistics.mean(result[metric.name] for result in results) for metric in objective.metrics]
+        return means or [0.0]
+
+    def _publish(self, first: int, resuming: bool) -> None:
+        repeat = self.objective.repeats[0]
+        by_name = self.surroundings(repeat)._replace(variable="${{envvar:{}}}".format)  # they may hold secrets
+        shown = self.objective.command.render(self.values | repeat, by_name)
+        self.trial.set_user_attr(COMMAND_ATTRIBUTE, shlex.join(shown))
+        if self.current.world_size > 1:
+            self.trial.set_user_attr(_STARTED_ATTRIBUTE, [self.current.attempt, first, resuming])
+
+    def _report_mean(self, count: int, new: bool) -> None:
+        """With repeats, a trial's curves are the means of the results so far. The last is the trial's own result."""
+        repeats, results = self.objective.repeats, self.record.results[:count]
+        if repeats[0]:
+            self.trial.set_user_attr(_REPEATS_ATTRIBUTE, [a | b for a, b in zip(repeats, results, strict=False)])
+            for name in reversed(results[-1]):
+                mean = statistics.mean(result[name] for result in results if name in result)
+                self.reporter.report(name, Point(count - 1, mean, new), may_prune=count < len(repeats))
+
+    def _run_once(self, repeat: Values, saved_at: float | None) -> dict[str, float]:
+        """Run the command to its end. Returns the result for each metric."""
+        objective, command = self.objective, self.objective.command
+        tracked = [Sources(metric, objective.tool) for metric in (*objective.metrics, *objective.log)]
+        if objective.metric:
+            tracked[0] = Sources(objective.metric, objective.tool, self.reporter.known_source)
+        channel = context.temporary_folder() / "readings"
+        listener = Listener(tracked, self.record, channel)
+        if self.record.events:
+            saves_elsewhere = command.resume == [] and not command.asks_for("trial_dir") and saved_at is None
+            listener.restart(Restart(math.inf if saves_elsewhere else saved_at, command.resume is not None))
+        with self.start(repeat, saved_at is not None, channel) as child:
+            try:
+                for data in child.output():
+                    listener.feed(data)
+                    self._pass_on(listener, repeat, over=False)
+                listener.close()
+                if not child.process.returncode:
+                    self._pass_on(listener, repeat, over=True)
+            except (optuna.TrialPruned, Preempted):
+                for data in child.stop(objective.grace):
+                    listener.feed(data)  # for the record, as the trial may go on
+                raise
+            finally:
+                bring_home()
+        _check_status(child, listener.output)
+        return self._results(listener)
+
+    def _pass_on(self, listener: Listener, repeat: Values, over: bool) -> None:
+        self._check_parameters(listener, repeat, over)
+        for sources in reversed(listener.metrics.values()):  # further curves first, as the pruner may end the trial
+            self.reporter.check(sources, sources.metric in self.objective.metrics, over)
+            if not repeat:
+                self.reporter.pass_on(sources, over)
+
+    def _check_parameters(self, listener: Listener, repeat: Values, over: bool) -> None:
+        """Those that the command does not pass must be read through a tracker."""
+        if not over and (listener.parameters_read or listener.reading_count < 2):
+            return
+        unplaced = self.objective.command.unplaced(self.values | repeat)
+        if not (unread := [name for name in unplaced if name not in listener.parameters_read]):
+            return
+        names = ", ".join(unread)
+        if listener.parameters_read:
+            self.reporter.note("unread", f"The program never read {names}. Check that it has the same names.")
+            return
+        advice = "Add {args} to the command, or have it read wandb.config or call nni.get_next_parameter."
+        if over:
+            raise _failure(f"The program never took its parameters ({names}). {advice}", listener.output)
+        self.reporter.note("untaken", f"The program trains, and has not taken its parameters ({names}). {advice}")
+
+    def _results(self, listener: Listener) -> dict[str, float]:
+        results = {}
+        for name, sources in listener.metrics.items():
+            result, is_objective = sources.result(), sources.metric in self.objective.metrics
+            if result is None and is_objective:
+                raise _failure(listener.never_seen(sources.metric), listener.output)
+            if result is None:
+                self.reporter.note(f"no {name}", listener.never_seen(sources.metric))
+            elif not math.isnan(result):
+                results[name] = result
+            elif is_objective:
+                raise _failure(f"The program's last {name} is NaN.", listener.output)
+        return results
+
+    def _compare_with_others(self, result: list[float]) -> None:
+        if self.objective.metric:
+            trials = self.trial.study.get_trials(deepcopy=False)
+            own = sameness.Outcome.of(trials[self.trial.number])._replace(values=result)
+            others = sameness.completed(trials)
+            if warning := sameness.all_alike([*others, own], _ALIKE_TRIALS) or sameness.has_twin(own, others):
+                self.reporter.note("identical", warning)
 
 
-def _follow(trial: optuna.Trial, child: Child, output: Output) -> float:
+class _Follower(_Rank):
     """A rank other than 0. Its program may break when rank 0's is pruned, which is then no failure."""
 
-    def until_pruned() -> Iterator[bytes]:
-        asked = time.monotonic()
-        for data in child.output():
-            yield data
-            if child.process.returncode or time.monotonic() - asked > _ASK_SECONDS:
-                asked = time.monotonic()
-                if _PRUNED_ATTRIBUTE in trial.user_attrs:
-                    raise optuna.TrialPruned
+    def run(self) -> list[float]:
+        while (started := self.trial.user_attrs.get(_STARTED_ATTRIBUTE, [0]))[0] != self.current.attempt:
+            time.sleep(_WAIT_SECONDS)  # rank 0 answers each time, and so this ends when that does
+        _, first, resuming = started
+        self.values = self.objective.space.suggest(self.trial)
+        for repeat in self.objective.repeats[first:]:
+            self._run_once(repeat, resuming)
+            resuming = False
+        return []
 
-    for _ in output.readings(until_pruned()):
-        pass  # only its last lines matter
-    return 0.0
+    def _run_once(self, repeat: Values, resuming: bool) -> None:
+        output, asked = Output(), time.monotonic()
+        with self.start(repeat, resuming, context.temporary_folder() / "unheard") as child:
+            try:
+                for data in child.output():
+                    list(output.lines(data))  # only its last lines matter
+                    if child.process.returncode or time.monotonic() - asked > _ASK_SECONDS:
+                        asked = time.monotonic()
+                        if PRUNED_ATTRIBUTE in self.trial.user_attrs:
+                            list(child.stop(self.objective.grace))
+                            raise optuna.TrialPruned
+            finally:
+                bring_home()
+        list(output.lines(b"\n"))
+        _check_status(child, output)
 
 
 def _variable(name: str) -> str:
@@ -128,11 +288,12 @@ def _variable(name: str) -> str:
     return os.environ[name]
 
 
-def _json_file(values: Values) -> str:
-    current = context.current()
-    path = current.directory / f"parameters-{current.rank}.json"
-    path.write_text(json.dumps(values))
-    return str(path)
+def _check_status(child: Child, output: Output) -> None:
+    status = child.process.returncode
+    if status < 0 and context.in_trial_process:
+        die_of(-status)
+    if status:
+        raise _failure(f"The program exited with status {status}.", output)
 
 
 def _failure(what: str, output: Output) -> TrialError:

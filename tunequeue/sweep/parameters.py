@@ -8,7 +8,19 @@ from optuna.distributions import FloatDistribution, IntDistribution
 
 from tunequeue.sweep.document import Keys, Mistake
 from tunequeue.sweep.schema import NNI_TYPES, WANDB_DISTRIBUTIONS, WANDB_PARAMETER_KEYS
-from tunequeue.sweep.space import Choice, Fixed, Group, Parameter, Range, Shaped, Weighted, multiple
+from tunequeue.sweep.space import (
+    Choice,
+    Conditional,
+    Fixed,
+    Group,
+    NotAValue,
+    Parameter,
+    Range,
+    Shaped,
+    Weighted,
+    multiple,
+)
+from tunequeue.util.text import nearest
 
 _MOST_CELLS = 100_000
 
@@ -30,7 +42,22 @@ class Reader:
         return space
 
     def _group(self, entries: dict[str, Any], keys: Keys) -> Group:
-        return Group({name: self._parameter(entry, (*keys, name)) for name, entry in entries.items()})
+        members = {name: self._parameter(_without_when(entry), (*keys, name)) for name, entry in entries.items()}
+        conditions = {
+            name: _condition(entry["when"], members, (*keys, name, "when"))
+            for name, entry in entries.items()
+            if isinstance(entry, dict) and "when" in entry
+        }
+        ordered: dict[str, Parameter] = {}
+        while members:  # each after those that it depends on, and otherwise as the file has them
+            name = next((name for name in members if conditions.get(name, {}).keys() <= ordered.keys()), None)
+            if name is None:
+                raise Mistake(
+                    (*keys, next(iter(members)), "when"), "These conditions go round in a circle. Remove one."
+                )
+            member = members.pop(name)
+            ordered[name] = Conditional(member, conditions[name]) if name in conditions else member
+        return Group(ordered)
 
     def _parameter(self, entry: Any, keys: Keys) -> Parameter:
         try:
@@ -51,7 +78,10 @@ class Reader:
             return Fixed(entry)
         if "_type" in entry:
             return self._nni(entry["_type"], entry["_value"], (*keys, "_value"))
-        return self._wandb(entry, keys) if entry.keys() & WANDB_PARAMETER_KEYS else self._own(entry, keys)
+        if entry.keys() & WANDB_PARAMETER_KEYS:
+            return self._wandb(entry, keys)
+        is_group = all(isinstance(member, dict) for member in entry.values())
+        return self._group(entry, keys) if is_group else self._own(entry, keys)
 
     def _own(self, entry: dict[str, Any], keys: Keys) -> Range:
         low, high, step, log = entry["low"], entry["high"], entry.get("step"), entry.get("log", False)
@@ -100,8 +130,16 @@ class Reader:
         def member(entry: Any, keys: Keys) -> Parameter:
             return self._parameter(entry, keys) if isinstance(entry, dict) and "_type" in entry else Fixed(entry)
 
-        labels = _labels([given["_name"] if isinstance(given, dict) else given for given in options], keys)
+        options = self._distinct(options, keys)
+        labels = _labels([given.get("_name", given) if isinstance(given, dict) else given for given in options], keys)
         return Choice({label: option(options[n], (*keys, n)) for n, label in enumerate(labels)})
+
+    def _distinct(self, values: list[Any], keys: Keys) -> list[Any]:
+        """W&B and NNI let a choice be listed twice."""
+        distinct = list({json.dumps(value): value for value in values}.values())
+        if len(distinct) < len(values):
+            self._notes.append(Mistake(keys, "A choice is repeated here, and counts once."))
+        return distinct
 
     def _wandb(self, entry: dict[str, Any], keys: Keys) -> Parameter:
         kind = "a group" if "parameters" in entry else entry.get("distribution") or _implied_distribution(entry)
@@ -120,7 +158,7 @@ class Reader:
         if "probabilities" in entry:
             self._notes.append(Mistake((*keys, "probabilities"), "A grid tries every value once, so these are unused."))
         if "values" in entry:
-            return _choice(entry["values"], (*keys, "values"))
+            return _choice(self._distinct(entry["values"], (*keys, "values")), (*keys, "values"))
         q = entry.get("q", 1) if kind.startswith("q_") else None
         if "normal" in kind:
             return _normal(entry.get("mu", 0), entry.get("sigma", 1), "log" in kind, q, keys)
@@ -128,6 +166,30 @@ class Reader:
             advice = f"If they are the values themselves, write {kind}_values."
             self._notes.append(Mistake(keys, f"In {kind}, min and max are exponents of e. {advice}"))
         return _wandb_range(kind, entry["min"], entry["max"], q, keys)
+
+
+def _without_when(entry: Any) -> Any:
+    return {key: value for key, value in entry.items() if key != "when"} if isinstance(entry, dict) else entry
+
+
+def _condition(when: dict[str, Any], members: dict[str, Parameter], keys: Keys) -> dict[str, list[Any]]:
+    """For each name, the values that it may have. A list is several of those, unless it is itself a choice."""
+    condition = {}
+    for name, wanted in when.items():
+        if name not in members:
+            hint = nearest(name, members) or " Name one that stands beside this one."
+            raise Mistake((*keys, name), f"There is no such parameter.{hint}")
+        for listed in ([wanted], wanted) if isinstance(wanted, list) and wanted else ([wanted],):
+            try:
+                for value in listed:
+                    members[name].params_for(value, name)
+                condition[name] = listed
+                break
+            except NotAValue as error:
+                reason = " ".join(error.args)
+        else:
+            raise Mistake((*keys, name), f"This names a value that cannot occur: {reason}.")
+    return condition
 
 
 def _implied_distribution(entry: dict[str, Any]) -> str:

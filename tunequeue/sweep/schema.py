@@ -14,6 +14,7 @@ import jsonschema
 
 from tunequeue.client.options import Options
 from tunequeue.sweep.document import Mistake
+from tunequeue.sweep.metric import RETURN_VALUE, SOURCES
 from tunequeue.util.text import nearest
 
 Schema = dict[str, Any]
@@ -93,12 +94,13 @@ _WANDB_PARAMETER = {
 }
 WANDB_PARAMETER_KEYS = set(_WANDB_PARAMETER)
 _RANGE = {"low": _NUMBER, "high": _NUMBER, "log": _SWITCH, "step": _POSITIVE, "type": {"enum": ["int", "float"]}}
+_WHEN = {"when": {"description": "The values that other parameters must have.", "type": "object", "minProperties": 1}}
+_NNI_KEYS = {"_type": {"enum": ["choice", *NNI_TYPES]}, "_value": {"type": "array", "minItems": 1}}
 _NNI_OPTION = {
-    "required": ["_name"],
     "additionalProperties": {"if": _having("_type", "_value"), "then": {"$ref": "#/$defs/nni"}},
 }
 _NNI = {
-    **_keys({"_type": {"enum": ["choice", *NNI_TYPES]}, "_value": {"type": "array", "minItems": 1}}, "_type", "_value"),
+    **_keys(_NNI_KEYS | _WHEN, "_type", "_value"),
     "if": {"properties": {"_type": {"enum": list(NNI_TYPES)}}},
     "then": {"properties": {"_value": {"items": _NUMBER}}},
     "else": {"properties": {"_value": {"items": _NNI_OPTION}}},
@@ -111,8 +113,12 @@ _PARAMETER = {
         "then": {"$ref": "#/$defs/nni"},
         "else": {
             "if": {**_having(*_WANDB_PARAMETER), "not": _having("low", "high")},
-            "then": _keys(_WANDB_PARAMETER),
-            "else": _keys(_RANGE, "low", "high"),
+            "then": _keys(_WANDB_PARAMETER | _WHEN),
+            "else": {
+                "if": {"additionalProperties": {"type": "object"}, "not": _having("when", *_RANGE), "minProperties": 1},
+                "then": _PARAMETERS,
+                "else": _keys(_RANGE | _WHEN, "low", "high"),
+            },
         },
     },
     "else": {"type": ["array", "string", "number", "boolean"], "minItems": 1},
@@ -152,28 +158,58 @@ def _strategy(choices: dict[str, Schema]) -> Schema:
     return {"if": {"type": "object"}, "then": spelt_out, "else": {"type": ["string", "null"], "enum": [*choices, None]}}
 
 
-_DIRECTION = {"enum": ["minimize", "maximize"]}
-_METRIC = {"name": _TEXT, "direction": _DIRECTION, "pattern": _TEXT, "goal": _DIRECTION, "target": _NUMBER}
+DIRECTIONS = ("minimize", "maximize")
+_DIRECTION = {"enum": list(DIRECTIONS)}
+_METRIC_KEYS = {
+    "name": _TEXT,
+    "direction": _DIRECTION,
+    "pattern": _TEXT,
+    "source": {"enum": [source for source in SOURCES if source != RETURN_VALUE]},
+    "step": {"if": {"const": False}, "else": _TEXT},
+    "summary": {
+        "if": {"type": "object"},
+        "then": _keys({"mean_of_last": _whole(1)}, "mean_of_last"),
+        "else": {"enum": ["last", "best"]},
+    },
+    "goal": _DIRECTION,
+    "target": _NUMBER,
+    "impute": {},
+    "impute_while_running": {},
+}
+_METRIC = {**_keys(_METRIC_KEYS, "name"), "type": ["object", "string"], "minLength": 1}
+_WORDS = {"type": ["string", "array"], "items": {"type": ["string", "number", "boolean"]}}
 _EARLY_TERMINATE = {
     "type": {"enum": ["hyperband"]},
     **dict.fromkeys(["min_iter", "max_iter", "s"], _whole(1)),
-    "eta": _whole(2),
+    "eta": {**_NUMBER, "exclusiveMinimum": 1, "maximum": 2**32 - 1},
     "strict": _SWITCH,
 }
 _TOP = {
     "name": {"description": "The study's name. Default: the file's.", "type": ["string", "integer"], "minLength": 1},
     "description": {"description": "Kept with the study.", "type": "string"},
     "command": {
-        "description": "The program and its arguments, with {args}, {PARAMETER}, {trial_dir} and {seed}. No shell.",
-        "type": ["string", "array"],
-        "items": {"type": ["string", "number", "boolean"]},
+        "description": "The program and its arguments, with {args}, {PARAMETER}, {trial_dir} and others. No shell.",
+        **_WORDS,
     },
+    "resume": {"description": "Words to add when an earlier attempt has saved in {trial_dir}.", **_WORDS},
     "args": {"description": "How {args} is spelt: for argparse, or for Hydra.", "enum": ["flags", "hydra"]},
     "metric": {
-        "description": "What to read from the program's output.",
-        **_keys(_METRIC | {"impute": {}, "impute_while_running": {}}, "name"),
-        "type": ["object", "string"],
-        "minLength": 1,
+        "description": "What to read from the program. A list is several objectives.",
+        "if": {"type": "array"},
+        "then": {"items": {"$ref": "#/$defs/metric"}, "minItems": 1},
+        "else": {"$ref": "#/$defs/metric"},
+    },
+    "log": {"description": "The names of further curves to keep.", "type": ["array", "string"], "items": _TEXT},
+    "start": {
+        "description": "Points to try first, once.",
+        "type": "array",
+        "items": {"type": "object", "minProperties": 1},
+    },
+    "repeat": {
+        "description": "The command runs for each of these values, and the trial's result is their mean.",
+        "type": "object",
+        "minProperties": 1,
+        "additionalProperties": {"type": "array", "minItems": 1},
     },
     "trials": {"description": "How many trials the study should hold in the end.", **_whole(0)},
     "parameters": {
@@ -196,8 +232,8 @@ _TOP = {
 SCHEMA = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "title": "A tunequeue sweep",
-    **_keys(_TOP, "metric", "parameters"),
-    "$defs": {"parameter": _PARAMETER, "nni": _NNI},
+    **_keys(_TOP, "parameters"),
+    "$defs": {"metric": _METRIC, "parameter": _PARAMETER, "nni": _NNI},
 }
 
 _IN_WORDS = {
@@ -233,6 +269,11 @@ def validate(data: Any) -> None:
     _refuse_nan(data, ())
 
 
+def is_foreign(key: str) -> bool:
+    """Whether a key at the top is none of ours, and no slip for one."""
+    return key not in _TOP and key not in _PYTHON_ONLY and not nearest(key.lower(), _TOP)
+
+
 def _refuse_nan(value: Any, keys: tuple[str | int, ...]) -> None:
     """It passes every bound of a schema."""
     if isinstance(value, float) and math.isnan(value):
@@ -254,11 +295,16 @@ def _in_words(error: Any) -> Mistake:
         choices = [choice for choice in wanted if choice]
         elsewhere = " It is a pruner." if keys[0] == "sampler" and str(given) in PRUNERS else ""
         hint = elsewhere or nearest(str(given).lower(), choices)
+        choices += ["{mean_of_last: N}"] if keys[-1] == "summary" else []
         return Mistake(keys, f"{shown} cannot be used.{hint} The choices are: {', '.join(choices)}.")
     if rule == "type":
         kinds = [_IN_WORDS[kind] for kind in ([wanted] if isinstance(wanted, str) else wanted) if kind != "null"]
         how = ", without quotes or commas" if isinstance(given, str) and "number" in kinds[0] else ""
-        how = ". In a list, write '{name}' with its quotes" if keys[:1] == ("command",) and keys[1:] else how
+        how = (
+            ". In a list, write '{name}' with its quotes"
+            if keys[:1] in (("command",), ("resume",)) and keys[1:]
+            else how
+        )
         return Mistake(keys, f"{shown} cannot be used. Give {' or '.join(kinds)}{how}.")
     if rule in _BOUNDS:
         return Mistake(keys, f"{shown} cannot be used. Give {_BOUNDS[rule].format(wanted)}.")

@@ -1,14 +1,30 @@
 """Optuna's samplers and pruners by their names in a sweep file."""
 
+import copy
 import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-from optuna import pruners, samplers
+from optuna import Study, pruners, samplers
+from optuna.trial import FrozenTrial
 
 from tunequeue.sweep.document import Mistake
 from tunequeue.sweep.schema import PRUNERS, SAMPLERS
+
+
+class BandPruner(pruners.SuccessiveHalvingPruner):
+    """ASHA as W&B's `early_terminate` means it: its bands count readings, whatever their steps are."""
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        counted = copy.copy(trial)
+        counted.intermediate_values = dict(enumerate(value for _, value in sorted(trial.intermediate_values.items())))
+        return super().prune(study, counted)
+
+
+def counts_in_steps(pruner: pruners.BasePruner) -> bool:
+    return not isinstance(pruner, pruners.NopPruner | BandPruner)
+
 
 _MAKERS: dict[str, Callable[..., Any]] = {
     "tpe": samplers.TPESampler,
@@ -24,6 +40,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     # Optuna's "auto" waits for a complete trial, and so prunes nothing in the first parallel wave.
     "asha": functools.partial(pruners.SuccessiveHalvingPruner, min_resource=1),
     "hyperband": pruners.HyperbandPruner,
+    "bands": BandPruner,
 }
 _NEEDS = {"qmc": ["scipy"], "cmaes": ["cmaes"], "gp": ["scipy", "torch"]}
 

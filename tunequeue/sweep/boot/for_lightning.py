@@ -1,0 +1,39 @@
+"""Lightning's `self.log` as a source, at the end of each epoch and of each validation."""
+
+from __future__ import annotations
+
+from . import readings, when_imported
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_SOURCE = "lightning"
+
+
+def install(settings: object) -> None:
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        when_imported(f"{package}.trainer.connectors.logger_connector.logger_connector", _listen)
+
+
+def _listen(module: Any) -> None:
+    """No callback is added, since the program would find it in its Trainer and pickle it."""
+    connector = getattr(module, "_LoggerConnector", None) or module.LoggerConnector
+    readings.after(connector, "__init__", lambda *args, **kwargs: readings.tell(_SOURCE, "started"))
+    readings.after(connector, "on_epoch_end", _epoch_ended)
+
+
+def _epoch_ended(connector: Any) -> None:
+    trainer = connector.trainer
+    if trainer.sanity_checking or not trainer.is_global_zero:
+        return
+    # The Trainer's own dict also holds what other loops have logged before.
+    names = set(connector.metrics["callback"])
+    for _, result in trainer._results.valid_items():
+        names.update((result.meta.name, f"{result.meta.name}_step"))
+    values = {name: value for name, value in connector._callback_metrics.items() if name in names}
+    place = {"epoch": trainer.current_epoch, "step": trainer.global_step, "global_step": trainer.global_step}
+    interval = trainer.val_check_interval
+    whole_epoch = trainer.training or (isinstance(interval, float) and interval == 1)
+    step = trainer.current_epoch if whole_epoch else None
+    readings.send(_SOURCE, {**place, **values}, step, final=trainer.state.fn != "fit")

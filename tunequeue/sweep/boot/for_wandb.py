@@ -1,0 +1,246 @@
+"""W&B as a source, and what its agent would do for the program.
+
+W&B itself fills `wandb.config`, from the file that WANDB_SWEEP_PARAM_PATH names.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import _guarded, note, readings, when_imported
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_SOURCE = "wandb"
+_SWEEP_ID = "WANDB_SWEEP_ID"
+_READS_ALL = ("items", "as_dict", "_as_dict", "_items", "__dict__")
+_SUMMARIES: dict[str, Callable[[float, float, int], float]] = {  # from the one so far, a value, and their count
+    "min": lambda so_far, value, count: min(so_far, value) if so_far == so_far else value,
+    "max": lambda so_far, value, count: max(so_far, value) if so_far == so_far else value,
+    "mean": lambda so_far, value, count: so_far + (value - so_far) / count,
+    "first": lambda so_far, value, count: so_far,
+    "last": lambda so_far, value, count: value,
+}
+
+_settings: dict[str, Any] = {}
+_unread: set[str] = set()
+
+
+def install(settings: dict[str, Any]) -> None:
+    _settings.update(settings)
+    _unread.update(settings["values"])
+    when_imported("wandb", _answer)
+
+
+def _answer(wandb: Any) -> None:
+    if not hasattr(wandb, "init"):  # the folder of W&B's runs, where W&B is not installed
+        return
+    import functools
+
+    init, login, sdk = wandb.init, wandb.login, wandb.sdk
+
+    @functools.wraps(init)
+    def init_in_trial(*args: Any, **kwargs: Any) -> Any:
+        _guarded("wandb.init", _go_offline_without_login, wandb, kwargs)
+        run = init(*args, **kwargs)
+        _guarded("wandb.init", _started, wandb, run, kwargs.get("config"))
+        return run
+
+    @functools.wraps(login)
+    def login_unasked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return login(*args, **{**kwargs, "relogin": None} if "relogin" in kwargs else kwargs)
+        except wandb.UsageError:
+            if any(args) or kwargs.get("key"):
+                raise
+            return False
+
+    def agent(sweep_id: object = None, function: Any = None, *args: Any, **kwargs: Any) -> None:
+        """A script that runs its own sweep: this trial is one call of its function."""
+        if function is None:
+            raise wandb.UsageError("This agent would start a program. Give that program as the sweep's command.")
+        function()
+        wandb.finish()
+
+    wandb.init, wandb.login, wandb.agent = init_in_trial, login_unasked, agent
+    wandb.sweep = lambda *args, **kwargs: _settings["sweep"]
+    readings.tell(_SOURCE, "imported")
+    _History(sdk.wandb_run.Run)
+    readings.after(sdk.wandb_summary.Summary, "_update", _summary_updated)
+    _watch_config(sdk.wandb_config)
+    if _settings["as_agent"]:
+        _name_the_sweep(sdk)
+
+
+def _go_offline_without_login(wandb: Any, arguments: dict[str, Any]) -> None:
+    given = arguments.get("settings") or {}
+    own = given if isinstance(given, dict) else {key: getattr(given, key, None) for key in ("api_key", "base_url")}
+    if not isinstance(given, dict) and "mode" in getattr(given, "model_fields_set", ()):
+        own["mode"] = given.mode
+    if (arguments.get("mode") or own.get("mode") or os.environ.get("WANDB_MODE") or "online") != "online":
+        return
+    if not own.get("api_key"):
+        try:
+            wandb.sdk.wandb_login._login(_silent=True)  # there is no terminal, so this cannot ask
+        except wandb.UsageError:
+            arguments["mode"] = "offline"
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            note("W&B is not logged in on this worker, so its runs are kept offline. `wandb sync` sends them later.")
+
+
+def _name_the_sweep(sdk: Any) -> None:
+    """Programs look for a sweep's id to decide whether to use `wandb.config`. W&B's server knows no such sweep."""
+    settings, run = sdk.wandb_settings.Settings, sdk.wandb_run.Run
+    run.sweep_id = property(lambda _: _settings["sweep"])
+    os.environ.setdefault("WANDB_RUN_GROUP", _settings["sweep"])
+    if update := getattr(settings, "update_from_env_vars", None):
+        settings.update_from_env_vars = lambda self, environ: update(
+            self, {name: value for name, value in environ.items() if name != _SWEEP_ID}
+        )
+        os.environ[_SWEEP_ID] = _settings["sweep"]
+
+
+def _started(wandb: Any, run: Any, defaults: object) -> None:
+    readings.tell(_SOURCE, "started")
+    if run.disabled:
+        _History.listen_to_disabled(wandb, run)
+        if isinstance(defaults, dict):  # a disabled run neither merges nested values nor keeps ours on top
+            run.config.update(defaults, allow_val_change=True)
+        run.config.merge_locked(_settings["values"], user="sweep", _allow_val_change=True)
+    for name, value in _settings["values"].items():
+        *path, last = name.split(".")
+        holder = run.config._items
+        for key in path:
+            holder = holder.get(key) if isinstance(holder, dict) else None
+        if path and isinstance(holder, dict) and last in holder:  # else the program would train with that default
+            holder[last] = value
+            run.config.persist()
+
+
+def _watch_config(module: Any) -> None:
+    """Tell the trial which parameters the program reads. What W&B's own code reads does not count."""
+
+    def read(key: object, by_wandb: bool = False) -> None:
+        if not _unread or (not by_wandb and sys._getframe(2).f_globals.get("__name__", "").startswith("wandb.")):
+            return
+        if names := [name for name in _unread if key is None or key in (name.strip("-"), name.partition(".")[0])]:
+            _unread.difference_update(names)
+            readings.took(_SOURCE, names)
+
+    def attribute(config: Any, name: str) -> Any:
+        if not name.startswith("_") or name in _READS_ALL:
+            read(None if name in _READS_ALL else name)
+        return object.__getattribute__(config, name)
+
+    def watched(original: Any) -> Any:
+        def method(config: Any, key: object, *default: object) -> Any:
+            read(key)
+            return original(config, key, *default)
+
+        return method
+
+    config = module.Config
+    config.__getattribute__, config.__getitem__, config.get = (
+        attribute,
+        watched(config.__getitem__),
+        watched(config.get),
+    )
+    readings.after(module.ConfigStatic, "__init__", lambda *_: read(None, by_wandb=True))
+
+
+def _summary_updated(summary: Any, record: Any) -> None:
+    readings.send(_SOURCE, {".".join(map(str, item.key)): item.value for item in record.update}, final=True)
+
+
+class _History:
+    """Hears `log`, and keeps what `define_metric` has said of steps and summaries."""
+
+    _only: _History
+
+    def __init__(self, run_class: Any) -> None:
+        _History._only = self
+        self._step_names: dict[str, str] = {}  # by a name, or the start of one and *
+        self._summary_kinds: dict[str, list[str]] = {}
+        self._summaries: dict[str, tuple[float, int]] = {}
+        self._latest: dict[str, object] = {}  # of the names that are steps
+        self._own_step = 0
+        readings.after(run_class, "log", self._logged)
+        readings.after(run_class, "define_metric", self._defined)
+
+    @classmethod
+    def listen_to_disabled(cls, wandb: Any, run: Any) -> None:
+        """It has methods and a summary of its own."""
+        if hasattr(run.log, "__wrapped__") and "log" in vars(run):  # `init` has given this run before
+            return
+        readings.after(run, "log", lambda *args, **kwargs: cls._only._logged(run, *args, **kwargs))
+        readings.after(run, "define_metric", lambda *args, **kwargs: cls._only._defined(run, *args, **kwargs))
+        wandb.log, wandb.define_metric = run.log, run.define_metric
+        if not hasattr((summary := type(run.summary)).update, "__wrapped__"):
+            readings.after(
+                summary, "__setitem__", lambda _, key, value: readings.send(_SOURCE, {key: value}, None, True)
+            )
+            readings.after(
+                summary, "update", lambda _, values=(), **more: readings.send(_SOURCE, dict(values), None, True)
+            )
+            summary.__setattr__ = summary.__setitem__
+
+    def _defined(
+        self,
+        run: Any,
+        name: str,
+        step_metric: Any = None,
+        step_sync: Any = None,
+        hidden: Any = None,
+        summary: str | None = None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if step_metric:
+            self._step_names[name] = getattr(step_metric, "name", step_metric)
+        if summary:
+            self._summary_kinds[name] = [kind for kind in summary.lower().split(",") if kind in _SUMMARIES]
+
+    def _logged(self, run: Any, data: Any, step: Any = None, commit: Any = None, *_: Any, **__: Any) -> None:
+        self._own_step = self._own_step if step is None else step
+        values = dict(readings.flattened(data))
+        if readings.is_wanted("_step"):
+            values["_step"] = self._own_step
+        self._own_step += bool(commit or (step is None and commit is None))
+        self._latest.update({name: values[name] for name in self._step_names.values() if name in values})
+        rows: dict[object, dict[str, object]] = {None: values}  # by the name of their step
+        results = self._summarize(values) if self._summary_kinds else {}
+        for name in [name for name in values if readings.is_wanted(name)] if self._step_names else ():
+            step_name = _defined_for(name, self._step_names)
+            if step_name in self._latest and step_name != name:
+                steps = {key: value for key, value in values.items() if key.rpartition("/")[2] in readings.COUNTERS}
+                rows.setdefault(step_name, steps)[name] = values.pop(name)
+        for step_name, row in rows.items():
+            readings.send(_SOURCE, row, self._latest[step_name] if isinstance(step_name, str) else step)
+        if results:
+            readings.send(_SOURCE, results, final=True)
+
+    def _summarize(self, values: dict[str, object]) -> dict[str, object]:
+        """Add NAME.min and the like to `values`. Returns the summaries that stand for NAME itself."""
+        results: dict[str, object] = {}
+        for name, given in list(values.items()):
+            kinds = _defined_for(name, self._summary_kinds) or []
+            for kind in kinds:
+                dotted = f"{name}.{kind}"
+                wanted = readings.is_wanted(name) or readings.is_wanted(dotted)
+                if wanted and (value := readings.number(given)) is not None:
+                    so_far, count = self._summaries.get(dotted, (value, 0))
+                    values[dotted] = summary = _SUMMARIES[kind](so_far, value, count + 1)
+                    self._summaries[dotted] = summary, count + 1
+                    results.update({name: summary} if len(kinds) == 1 else {})
+        return results
+
+
+def _defined_for(name: str, definitions: dict[str, Any]) -> Any:
+    if name in definitions:
+        return definitions[name]
+    matching = [key for key in definitions if key.endswith("*") and name.startswith(key[:-1])]
+    return definitions[max(matching, key=len)] if matching else None

@@ -1,0 +1,120 @@
+"""The one channel for exact readings: the program appends lines of JSON to a file, which its trial follows."""
+
+from __future__ import annotations
+
+import os
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+    from typing import Any
+
+# The words by which programs say how far they are, from coarse to fine.
+COUNTERS = ("epoch", "round", "episode", "global_step", "step", "iteration", "iter", "update", "batch")
+_MOST_NAMES = 2000
+_QUIET_SECONDS = 0.02  # between two messages that only say that a tracker is in use
+
+metrics: list[str] = []  # the names of the sweep's objectives
+_settings: dict[str, Any] = {}
+_wanted: set[str] = set()
+_names: dict[str, set[str]] = {}  # by source: those that the trial has been told of
+_last_sent: dict[str, float] = {}
+
+
+def install(settings: dict[str, Any]) -> None:
+    _settings.update(settings)
+    metrics[:] = settings["metrics"]
+    _wanted.update(settings["names"])
+
+
+def tell(source: str, event: str, **fields: object) -> None:
+    """Send one message. Of the processes that a launcher such as torchrun starts, only the first is heard."""
+    import json
+
+    if not _settings or os.environ.get("RANK", "0") not in ("0", _settings["rank"]):
+        return
+    line = json.dumps({"source": source, "event": event, "time": time.time(), **fields})
+    try:
+        # Opened each time, since a program may close descriptors that it does not know.
+        file = os.open(_settings["path"], os.O_WRONLY | os.O_APPEND)
+    except FileNotFoundError:  # a process that has outlived its trial
+        return
+    try:
+        os.write(file, line.encode() + b"\n")
+    finally:
+        os.close(file)
+
+
+def send(source: str, values: Mapping[str, object], step: object = None, final: bool = False, folder: str = "") -> None:
+    """Pass on what the program has logged. `final`: as its result, and not as a point of a curve.
+
+    Only what the sweep asks for is made a number, since that makes a program wait for its GPU.
+    """
+    known = _names.setdefault(source, set())
+    numbers, counters, names = {}, {}, []
+    for name, value in flattened(values):
+        if name in _wanted and (converted := number(value)) is not None:
+            numbers[name] = converted
+        elif name not in known and len(known) < _MOST_NAMES:
+            known.add(name)
+            names += [name] if hasattr(value, "__float__") or name in _wanted else []
+        if isinstance(value, (int, float)) and (word := name.rpartition("/")[2]) in COUNTERS:
+            counters[word] = float(value)
+    now = time.monotonic()
+    if numbers or names or now - _last_sent.get(source, 0) > _QUIET_SECONDS:
+        _last_sent[source] = now
+        fields = {"step": number(step), "counters": counters, "final": final, "folder": folder}
+        tell(source, "logged", values=numbers, names=names, **fields)
+
+
+def send_result(values: Sequence[object]) -> None:
+    """Give the trial its result, with one value for each objective. It goes before every other source."""
+    send("return", dict(zip(metrics, values)), final=True)
+
+
+def is_wanted(name: str) -> bool:
+    return name in _wanted
+
+
+def number(value: Any) -> float | None:
+    """A number, or an array or a list with one item, as a float."""
+    if value is None or isinstance(value, (str, bytes)):
+        return None
+    if isinstance(value, (list, tuple)):
+        return number(value[0]) if len(value) == 1 else None
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except Exception:  # each library has its own error for an array of several
+        return None
+
+
+def flattened(values: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Nested dicts by dotted names."""
+    for name, value in values.items():
+        if isinstance(value, dict) and len(prefix) < 200:
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def took(source: str, names: Iterable[str]) -> None:
+    """The program has read these parameters through a tracker."""
+    tell(source, "took", names=list(names))
+
+
+def after(owner: object, name: str, listener: Callable[..., object]) -> None:
+    """Make each call of `owner.name` that returns also call `listener`, with the same arguments."""
+    import functools
+
+    from . import _guarded
+
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        _guarded(name, lambda: listener(*args, **kwargs))
+        return result
+
+    setattr(owner, name, wrapper)

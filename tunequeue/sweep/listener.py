@@ -1,0 +1,128 @@
+"""Hearing one run of a program: its output and its trackers, as readings of the sweep's metrics."""
+
+import difflib
+import json
+import math
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunequeue.sweep import printed
+from tunequeue.sweep.curve import Restart
+from tunequeue.sweep.metric import OUTPUT, SOURCES, Metric, Reading
+from tunequeue.sweep.record import Record
+from tunequeue.sweep.sources import Sources
+
+_NAMES_SHOWN = 12
+
+
+class Listener:
+    def __init__(self, metrics: Sequence[Sources], record: Record, channel: Path) -> None:
+        """`channel` is the file that `boot.readings` is to write to. What `record` holds is heard first."""
+        self.metrics = {sources.metric.name: sources for sources in metrics}
+        self.output = printed.Output()
+        self.parameters_read: set[str] = set()  # through a tracker
+        self.reading_count = 0  # of this run
+        self._record, self._channel, self._offset = record, channel, 0
+        self._scanners = [printed.Scanner(sources.metric) for sources in metrics if sources.allows(OUTPUT)]
+        self._names: dict[str, str] = {}  # all that trackers have logged, each with its source
+        self._latest: dict[tuple[str, str], float] = {}  # by source and name
+        self._folders: dict[str, str] = {}  # by metric: that of its first TensorBoard writer
+        self._fed_at = time.time()
+        channel.touch()
+        for event in record.events:
+            self._apply(event)
+
+    def restart(self, restart: Restart) -> None:
+        self._take(restart)
+
+    def feed(self, data: bytes) -> None:
+        """Take in a piece of output, and all that the trackers have sent by now."""
+        not_before, self._fed_at = self._fed_at, time.time()
+        for message in self._messages():
+            self._hear(message)
+        for line in self.output.lines(data):
+            for scanner in self._scanners:
+                for reading in scanner.readings(line, not_before):
+                    self._take(reading)
+
+    def close(self) -> None:
+        """The program has ended."""
+        self.feed(b"\n")
+        for sources in self.metrics.values():
+            sources.close()
+
+    def never_seen(self, metric: Metric) -> str:
+        """What to say of a metric that has had no reading: the names that have, nearest first."""
+        seen = dict.fromkeys(self.output.names(), OUTPUT) | self._names
+        if metric.pattern:
+            return f"The program never printed a number that matches the pattern of {metric.name}."
+        if metric.source:
+            what = f"The program never gave {metric.name} through {SOURCES[metric.source]}."
+        else:
+            what = f"The program never {'logged or printed' if self._names else 'printed'} {metric.name}."
+        if not seen:
+            return f"{what} Print it as {metric.name}=0.5, or give the metric a pattern."
+        names = _nearest_first(metric.name, seen)
+        shown = [name if seen[name] == OUTPUT else f"{name} ({SOURCES[seen[name]]})" for name in names[:_NAMES_SHOWN]]
+        more = f", and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
+        return f"{what} It has given {', '.join(shown)}{more}. Name one of those, or give the metric a pattern."
+
+    def _messages(self) -> Iterable[dict[str, Any]]:
+        if self._channel.stat().st_size == self._offset:
+            return []
+        with self._channel.open("rb") as file:
+            file.seek(self._offset)
+            whole, end, _ = file.read().rpartition(b"\n")
+        self._offset += len(whole + end)
+        return map(json.loads, whole.splitlines())
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        source, values = message["source"], message.get("values", {})
+        for sources in self.metrics.values():
+            sources.hear(source, message["event"])
+        if message["event"] == "took":
+            self.parameters_read.update(message["names"])
+        if message["event"] != "logged":
+            return
+        self._names |= dict.fromkeys([*message["names"], *values], source)
+        self._latest |= {(source, name): value for name, value in values.items()}
+        for name in filter(self.metrics.__contains__, values):
+            step, doubt = self._step(self.metrics[name].metric, message), self._two_writers(name, message["folder"])
+            counters, final = message["counters"], message["final"]
+            self._take(Reading(source, name, values[name], step, counters, final, message["time"], doubt))
+
+    def _step(self, metric: Metric, message: dict[str, Any]) -> int | None:
+        if metric.step is False:
+            return None
+        step = self._latest.get((message["source"], metric.step or ""), message["step"])
+        return math.ceil(step) if step is not None and 0 <= step < 2**53 else None
+
+    def _two_writers(self, name: str, folder: str) -> str:
+        first = self._folders.setdefault(name, folder) if folder else ""
+        if printed.roles(first).keys() == printed.roles(folder).keys():
+            return ""
+        return (
+            f"{name} is written to two of TensorBoard's folders, {first} and {folder}. "
+            f"Say which you mean, by naming the metric {folder}/{name} or {first}/{name}."
+        )
+
+    def _take(self, event: Reading | Restart) -> None:
+        self.reading_count += isinstance(event, Reading)
+        self._record.add(event)
+        self._apply(event)
+
+    def _apply(self, event: Reading | Restart) -> None:
+        for name, sources in self.metrics.items():
+            if isinstance(event, Restart):
+                sources.restart(event)
+            elif event.name == name:
+                sources.add(event)
+
+
+def _nearest_first(wanted: str, names: Iterable[str]) -> list[str]:
+    def likeness(name: str) -> float:
+        return difflib.SequenceMatcher(None, wanted.lower(), name.lower()).ratio()
+
+    return sorted(sorted(names), key=likeness, reverse=True)

@@ -1,0 +1,72 @@
+"""What a trial's earlier attempts have read and saved, so that a later one can go on."""
+
+import contextlib
+import fnmatch
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tunequeue.sweep.curve import Restart
+from tunequeue.sweep.metric import Reading
+
+# What programs write as they start and as they log, and cannot resume from.
+_NO_SAVES = (
+    *(".hydra", "wandb", "config.yaml", "hparams.yaml", "metrics.csv", "parameters-*.json", "events.out.tfevents.*"),
+    *("*.log", "*.tmp", "*.part", "*.partial"),
+)
+_CLOCK_TICK = 0.01  # a file's time may lag the clock by this much
+
+
+def last_save(folder: Path) -> float | None:
+    """When the program last wrote something into `folder` that it might resume from."""
+
+    def counts(name: str) -> bool:
+        return not any(fnmatch.fnmatch(name, pattern) for pattern in _NO_SAVES)
+
+    times = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = filter(counts, folders)
+        times += [os.lstat(os.path.join(parent, name)).st_mtime + _CLOCK_TICK for name in filter(counts, files)]
+    return max(times, default=None)
+
+
+class Record:
+    """A file beside the trial's folder, and so on the same disk as what the program has saved there.
+
+    `results` has an entry for each repeat that has ended. `events` are those of the one that has not.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder.with_name(f".{folder.name}.readings")
+        self.results: list[dict[str, float]] = []
+        self.events: list[Reading | Restart] = []
+        self._file = self._path.open("a+b", buffering=0)
+        text = self._path.read_bytes()
+        for line in text.splitlines():
+            with contextlib.suppress(ValueError):  # a crash may have cut it off
+                self._take(*json.loads(line))
+        self._file.write(b"\n")
+
+    def _take(self, kind: str, fields: Any) -> None:
+        if kind == "result":
+            self.results.append(fields)
+            self.events = []
+        else:
+            self.events.append(Reading(*fields) if kind == "reading" else Restart(*fields))
+
+    def _write(self, kind: str, fields: object) -> None:
+        with contextlib.suppress(OSError):  # a full disk is for the program to meet
+            self._file.write(json.dumps([kind, fields]).encode() + b"\n")
+
+    def add(self, event: Reading | Restart) -> None:
+        self._write("reading" if isinstance(event, Reading) else "restart", event)
+
+    def add_result(self, values: dict[str, float]) -> None:
+        self._write("result", values)
+        self._take("result", values)
+
+    def close(self, keep: bool) -> None:
+        self._file.close()
+        if not keep:
+            self._path.unlink(missing_ok=True)

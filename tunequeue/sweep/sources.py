@@ -1,0 +1,89 @@
+"""Which of a program's sources gives a metric's curve, and which its result."""
+
+import collections
+
+from tunequeue.sweep.curve import Curve, Point, Restart
+from tunequeue.sweep.metric import OUTPUT, RETURN_VALUE, SOURCES, Metric, Reading
+
+_RANKING = list(SOURCES)
+_PATIENCE = 3  # readings
+
+
+class Sources:
+    """One metric in all of its sources.
+
+    A report cannot be taken back. So a source's readings wait while a more trusted source may yet give the metric.
+    """
+
+    def __init__(self, metric: Metric, tool: str = "", known: str | None = None) -> None:
+        """`tool`: the source that the sweep's file was written for. `known`: what the study's trials have taken."""
+        self.metric, self._tool, self._known = metric, tool, known
+        self.curves: dict[str, Curve] = collections.defaultdict(Curve)
+        self.taken = metric.source or (OUTPUT if metric.pattern else None)
+        self._allowed = {self.taken, RETURN_VALUE} if self.taken else set(SOURCES)
+        self._imported: set[str] = set()
+        self._started: set[str] = set()
+        self._logs: collections.Counter[str] = collections.Counter()
+        # For a source and a better one: how often the better had logged, at each of the source's readings.
+        self._beside: dict[tuple[str, str], set[int]] = collections.defaultdict(set)
+
+    def allows(self, source: str) -> bool:
+        return source in self._allowed
+
+    def hear(self, source: str, event: str) -> None:
+        """The program has `imported` a tracker, has `started` it, or has `logged` something with it."""
+        self._imported.add(source)
+        if event != "imported":
+            self._started.add(source)
+        self._logs[source] += event == "logged"
+
+    def add(self, reading: Reading) -> None:
+        if not self.allows(reading.source):
+            return
+        self.curves[reading.source].add(reading)
+        if not self.taken and not reading.final:
+            better = _RANKING[: _RANKING.index(reading.source)]
+            for other in better:
+                self._beside[reading.source, other].add(self._logs[other])
+            if reading.source == self._known or not any(self._awaits(reading.source, other) for other in better):
+                self.taken = reading.source
+
+    def _awaits(self, source: str, better: str) -> bool:
+        if better == self._known or (better == self._tool and better in self._started and source == OUTPUT):
+            return True
+        if better in self._started:  # until it has logged other things beside several of these readings
+            return len(self._beside[source, better]) < _PATIENCE
+        return better in self._imported and source == OUTPUT and len(self.curves[source].readings) < _PATIENCE
+
+    def restart(self, restart: Restart) -> None:
+        for curve in self.curves.values():
+            curve.restart(restart)
+
+    def close(self) -> None:
+        """The program has ended, so nothing more is to be waited for."""
+        for curve in self.curves.values():
+            curve.settle()
+        self.taken = self.taken or next((source for source in _RANKING if self.curves[source].readings), None)
+
+    def due(self, keep_last: bool) -> list[Point]:
+        """The points to report now. `keep_last`: the last step may be read again."""
+        if not self.taken:
+            return []
+        points = self.curves[self.taken].unreported
+        count = len(points) - 1 if keep_last else len(points)
+        due, points[:count] = points[:count], []
+        return due
+
+    def of_result(self) -> str | None:
+        """What the program has given as its result comes first, and then an exact source before the output."""
+        having = [source for source in _RANKING if self.curves[source].summary(self.metric) is not None]
+        if self.metric.summary == 1:
+            first = [source for source in having if self.curves[source].final is not None]
+        else:
+            first, having = [], [source for source in having if self.curves[source].readings] or having
+        first += [source for source in having if source == self.taken != OUTPUT]
+        return next(iter(first or having), None)
+
+    def result(self) -> float | None:
+        source = self.of_result()
+        return self.curves[source].summary(self.metric) if source else None
