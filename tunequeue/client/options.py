@@ -136,6 +136,7 @@ class Options(TypedDict, total=False):
     max_failures: Annotated[int, _whole(1)]
     seed: Annotated[int | None, _whole(0, 2**64)]
     reuse_process: Annotated[bool, _kind(bool, "True or False")]
+    rerun_script: Annotated[bool, _kind(bool, "True or False")]
     setup: Annotated[Callable[[], Any] | None, _kind(Callable, "a function that takes no arguments")]
     env: Annotated[Mapping[str, object] | None, _environment]
     include: Annotated[Iterable[str | PurePath] | str | PurePath | None, _PATHS]

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from optuna.study import StudyDirection
 
+from tunequeue.client import rerun
 from tunequeue.errors import ShippingError
 from tunequeue.local.pool import LocalPool
 from tunequeue.local.workers import OwnWorker, own_worker
@@ -40,6 +41,7 @@ class Submission:
             options["artifacts"] = artifacts.check_url(options["artifacts"])
         if "scheduler" in options:
             options["scheduler"] = registry.to_spec(options["scheduler"])
+        way = rerun.record(study, options.pop("rerun_script", False))
         pool = reconcile(self._store)
         brings_worker = local and not any(not worker.owner and not worker.leaving for worker in pool.workers)
         self.worker: OwnWorker | None = own_worker(local) if local and brings_worker else None
@@ -48,9 +50,8 @@ class Submission:
         weakref.finalize(self, self._package.close)
         objective = options.pop("func"), tuple(options.pop("catch", ()))
         setup, include = options.pop("setup", None), options.pop("include", ())
-        code = packing.pack(
-            self._package, objective, setup, include, substitute, traits.of_sampler(study.sampler).imports
-        )
+        preload = traits.of_sampler(study.sampler).imports
+        code = packing.pack(self._package, objective, setup, include, substitute, preload, way, bool(self.worker))
         self._size = self._package.tell()
         self._began = time.monotonic()
         self._record = RunRecord(

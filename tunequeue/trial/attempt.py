@@ -84,7 +84,7 @@ class TrialAttempt:
             )
             runtime.journal.set_fence(Fence(attempt.id, record.number))
             runtime.storage.trial_id = runtime.run.study * TRIALS_PER_STUDY + record.number
-            self._hooks = hooks_for(runtime.run)(runtime.run, record, self._study_trials, self._note)
+            self._hooks = hooks_for(runtime.run)(runtime.run, record, self._study_trials, self.note)
             if params := self._hooks.fixed_params():
                 runtime.storage.set_trial_system_attr(runtime.storage.trial_id, "fixed_params", params)
             self._trial = RunningTrial(study, runtime.storage.trial_id, self)
@@ -92,7 +92,7 @@ class TrialAttempt:
             return Ending("unreachable_checkpoint")
         self.current = describe(runtime, attempt, record)
         if attempt.cards and self.current.device == "cpu":
-            self._note("torch", f"torch on {runtime.spec.host} is built without CUDA: trials train on the CPU there.")
+            self.note("torch", f"torch on {runtime.spec.host} is built without CUDA: trials train on the CPU there.")
         seed_generators(record.seed)
         return None
 
@@ -109,9 +109,9 @@ class TrialAttempt:
         if claim.checkpoint and not found:
             if not self._attempt.need.folder:
                 return False
-            self._note("checkpoint", f"Trial {record.number} starts over: no worker can read its checkpoint.")
+            self.note("checkpoint", f"Trial {record.number} starts over: no worker can read its checkpoint.")
         if record.old_code:
-            self._note("code", f"Trial {record.number} was begun with other code, and goes on with this run's.")
+            self.note("code", f"Trial {record.number} was begun with other code, and goes on with this run's.")
         if record.tries > 1:
             origin, earlier = "its checkpoint" if found else "the start", claim.earlier_outputs
             print(f"[tunequeue: attempt {record.tries}, on {runtime.spec.host}, from {origin}]", file=sys.stderr)
@@ -215,10 +215,12 @@ class TrialAttempt:
             self._last_report = time.monotonic()
             self._channel.send(Reported())
 
-    def _note(self, topic: str, text: str) -> None:
+    def note(self, topic: str, text: str) -> None:
+        """Put it in the trial's log, and have the run say it once."""
         print(f"tunequeue: {text}", file=sys.stderr)
         if topic not in self._runtime.run.notes:
-            ops.steer(self._runtime.store, self._runtime.run.id, "note", topic=topic, text=text)
+            with contextlib.suppress(Unavailable):
+                ops.steer(self._runtime.store, self._runtime.run.id, "note", topic=topic, text=text)
 
     def log(self, step: int, metric: str, value: bytes) -> None:
         try:

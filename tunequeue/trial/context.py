@@ -43,21 +43,36 @@ class Running(Protocol):
     def log(self, step: int, metric: str, value: bytes) -> None: ...
     def save(self, state: object, path: Path | None) -> None: ...
     def load(self) -> Any: ...
+    def note(self, topic: str, text: str) -> None: ...
 
 
 running: Running | None = None
 in_trial_process = False
+_scratch: Path | None = None
 
 
 @contextlib.contextmanager
 def running_as(attempt: Running, scratch: Path) -> Iterator[None]:
-    global running
-    running = attempt
+    global running, _scratch
+    running, _scratch = attempt, scratch
     try:
         yield
     finally:
-        running = None
+        running = _scratch = None
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def temporary_folder() -> Path:
+    """A new folder that is deleted when the attempt ends."""
+    parent = _scratch or _spare_directory()
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=parent))
+
+
+def note(topic: str, text: str) -> None:
+    """Tell the user something. It goes to the trial's log, and the run says the first note of each topic."""
+    if running:
+        running.note(topic, text)
 
 
 def call_objective(objective: Callable[[Any], Any], trial: object) -> Any:

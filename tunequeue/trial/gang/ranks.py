@@ -214,6 +214,9 @@ class Follower:
     def call(self, method: str, /, *args: object, **kwargs: object) -> Any:
         return self.ask(UseTrial(method, pickle.dumps((args, kwargs))))
 
+    def note(self, topic: str, text: str) -> None:
+        pass
+
     def log(self, step: int, metric: str, value: bytes) -> None:
         pass
 
