@@ -13,6 +13,7 @@ from tunequeue.util.text import assignments, count, plain, short
 
 if TYPE_CHECKING:
     from tunequeue.client.study import Study
+    from tunequeue.sweep.definition import Sweep
 
 _SAMPLES = 3
 
@@ -54,7 +55,7 @@ def run(
     except TrialError as error:  # each failure has been shown as it came
         cause = error.halt or error
         raise TunequeueError(f"{cause}. {_after_failures(name)}") from None
-    _print_best(study, [metric.name for metric in sweep.metrics], name)
+    _print_best(study, sweep, name)
 
 
 def _after_failures(name: str) -> str:
@@ -64,10 +65,10 @@ def _after_failures(name: str) -> str:
     )
 
 
-def _print_best(study: "Study", metrics: list[str], name: str) -> None:
-    from tunequeue.sweep import sameness
-    from tunequeue.sweep.objective import COMMAND_ATTRIBUTE
+def _print_best(study: "Study", sweep: "Sweep", name: str) -> None:
+    from tunequeue.sweep import by_hand, sameness
 
+    metrics = [metric.name for metric in sweep.metrics]
     trials = study.get_trials(deepcopy=False)
     complete = sameness.completed(trials)
     if not complete and any(trial.state.name == "FAIL" for trial in trials):
@@ -84,5 +85,5 @@ def _print_best(study: "Study", metrics: list[str], name: str) -> None:
             f"{plain(name)} {short(value)}" for name, value in zip(metrics, best.values, strict=True)
         )
         print(f"Best: trial {best.number}, with {results} ({assignments(best.params)})")
-        if command := best.user_attrs.get(COMMAND_ATTRIBUTE):
+        if command := by_hand.line(best, sweep.name, sweep.command):
             print(plain(command))

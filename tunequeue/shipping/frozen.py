@@ -1,137 +1,179 @@
-"""The project's source on a worker: imported from the frozen copy, under its original names."""
+"""The project's source on a worker: unpacked into a copy, and loaded from there under its real paths."""
 
 import contextlib
 import functools
 import importlib.machinery
 import importlib.util
-import itertools
 import linecache
 import os
-import shutil
 import sys
 import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from tunequeue.shipping import module_state
+from tunequeue.shipping import module_state, source
 from tunequeue.shipping.package import Manifest
+from tunequeue.sweep import boot
+from tunequeue.sweep.boot.frozen import Overlay
 
-_MOST_LINKS = 2000
-_active: "FrozenSource | None" = None
-
-
-def frozen_copy(path: str) -> str:
-    """Where a trial finds the submitter's file as it was at submission, for another program to read."""
-    return _active._copy_of(path) if _active else path
+active: "FrozenSource | None" = None  # that of the run which this process serves
 
 
-def bring_home() -> None:
-    """Copy to the project what another program has written beside its frozen source, which is soon deleted."""
-    if _active and _active._at_home:
-        _active._copy_back(_active._manifest.directory)
+@contextlib.contextmanager
+def attempt(scratch: Path, note: Callable[[str, str], None]) -> Iterator[None]:
+    """Give an attempt its own record of the frozen files that it writes, and pass on what the overlay has noted."""
+    os.environ[boot.WRITTEN] = str(scratch / "written")
+    try:
+        yield
+    finally:
+        os.environ.pop(boot.WRITTEN, None)
+        for text in active.notes() if active else ():
+            note(text, text)
 
 
 class FrozenSource:
-    """Mirrors the submitter's absolute paths under `folder`."""
+    """Mirrors the submitter's absolute paths under `folder`.
+
+    On a host that has the project, trials run in the project, and the copy only supplies content. Elsewhere they run
+    in the copy.
+    """
 
     def __init__(self, manifest: Manifest, folder: Path) -> None:
-        self._manifest = manifest
-        self._folder = str(folder)
-        self._at_home = all(map(os.path.exists, [manifest.directory, *manifest.roots, *manifest.included]))
+        self.manifest = manifest
+        self._folder = os.path.realpath(folder)
+        self._settings_path = f"{self._folder}.boot"
         self._code = functools.cache(self._compile)
+        self.submitted_here = manifest.place != "" and manifest.place == source.place(manifest.directory)
+        self._lacking = None if self.submitted_here else _lacking(manifest)
+        self.at_home = self._lacking is None
 
-    def _copy_of(self, path: str) -> str:
+    def copy_of(self, path: str) -> str:
         return self._folder + os.path.normpath(f"/{path.lstrip('/')}")  # normalised first: `..` cannot lead out
 
-    def _shown(self, path: str) -> str:
-        """Where the project exists, `__file__` points into it, so that data beside a module is found."""
-        return path if self._at_home else self._copy_of(path)
+    def shown(self, path: str) -> str:
+        """The name that a trial has for the submitter's `path`."""
+        return path if self.at_home else self.copy_of(path)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """For the overlay, in this process and in each Python that a trial starts."""
+        frozen = [path for path, content in self.manifest.files.items() if source.is_frozen(path, content)]
+        files = {os.path.realpath(path): path for path in frozen} | {path: path for path in frozen}
+        return {
+            "root": self._folder,
+            "at_home": self.at_home,
+            "submitted_here": self.submitted_here,
+            "directory": self.manifest.directory,
+            "files": files,
+            "names": set(map(os.path.basename, files)),
+            "packages": self.manifest.packages,
+        }
 
     def unpack(self) -> None:
-        os.makedirs(self._copy_of(self._manifest.directory), exist_ok=True)
-        for path, content in self._manifest.files.items():
-            copy = Path(self._copy_of(path))
+        directory, paths = self.manifest.directory, self.manifest.files
+        os.makedirs(self.copy_of(directory), exist_ok=True)
+        for path, content in paths.items():
+            copy = Path(self.copy_of(path))
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
             if content.startswith(b"#!"):
                 copy.chmod(0o700)
-        directory, paths = self._manifest.directory, self._manifest.files
-        between = {str(folder) for path in paths for folder in Path(path).parents if folder.is_relative_to(directory)}
-        for folder in {directory, *between, *map(os.path.dirname, paths)}:
-            self._link_data(folder)
+        if not self.at_home:
+            between = {str(above) for path in paths for above in Path(path).parents if above.is_relative_to(directory)}
+            for folder in {directory, *between, *map(os.path.dirname, paths)}:
+                self._link_data(folder)
 
     def _link_data(self, folder: str) -> None:
-        """Where this host has the folder, what stayed behind in it is found through the copy too."""
+        """What this host has of a project that it does not have whole is found through the copy too."""
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            for entry in itertools.islice(entries, _MOST_LINKS):
-                if not entry.name.endswith((".py", "__pycache__")) and not os.path.lexists(self._copy_of(entry.path)):
-                    os.symlink(entry.path, self._copy_of(entry.path))
+            for entry in entries:
+                if not entry.name.endswith((".py", "__pycache__")) and not os.path.lexists(self.copy_of(entry.path)):
+                    os.symlink(entry.path, self.copy_of(entry.path))
 
-    def _copy_back(self, folder: str) -> None:
-        for entry in list(os.scandir(self._copy_of(folder))):
-            home = os.path.join(folder, entry.name)
-            if entry.is_symlink() or entry.name == "__pycache__" or home in self._manifest.files:
-                continue
-            with contextlib.suppress(FileNotFoundError):  # another trial's, which has just removed it
-                if entry.is_dir():
-                    self._copy_back(home)
-                elif entry.is_file() and (not os.path.exists(home) or os.path.getmtime(home) < entry.stat().st_mtime):
-                    os.makedirs(folder, exist_ok=True)
-                    shutil.copy2(entry.path, home)
+    def notes(self) -> list[str]:
+        """What the user should hear at the end of an attempt."""
+        notes = boot.notes(self._settings_path)
+        if not self.at_home and self._has_outputs():
+            notes.append(
+                f"A worker lacks {self._lacking}, so its trials run in a copy of the source. They have written files "
+                "there, which are deleted with the run. Write what is to be kept to the trial's own folder."
+            )
+        return notes
+
+    def _has_outputs(self) -> bool:
+        for folder, _, names in os.walk(self._folder):
+            paths = (os.path.join(folder, name) for name in names if not name.endswith(".pyc"))
+            if any(p.removeprefix(self._folder) not in self.manifest.files and not os.path.islink(p) for p in paths):
+                return True
+        return False
 
     def activate(self, namespace: dict[str, object]) -> None:
         """Make this process look like the submitter's to the code that it is about to load."""
-        global _active
-        manifest, frozen, _active = self._manifest, self, self
+        global active
+        manifest, active = self.manifest, self
 
         class Loader(importlib.machinery.SourceFileLoader):
-            def get_code(self, fullname: str) -> types.CodeType:
-                return frozen._code(self.path.removeprefix(frozen._folder))
+            def get_code(loader, fullname: str) -> types.CodeType | None:
+                copy = self.overlay.copy_for(loader.path)
+                return self._code(copy, loader.path) if copy else super().get_code(fullname)
 
-            def exec_module(self, module: types.ModuleType) -> None:
-                module.__file__ = frozen._shown(self.path.removeprefix(frozen._folder))
+            def exec_module(loader, module: types.ModuleType) -> None:
                 super().exec_module(module)
                 module_state.restore(module, manifest.module_values.get(module.__name__, {}))
 
-        def finder(path: str) -> importlib.machinery.FileFinder:
-            if not path.startswith(self._folder):
-                raise ImportError(path)
-            extensions = importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES
-            return importlib.machinery.FileFinder(path, extensions, (Loader, [".py"]))
-
-        sys.path_hooks.insert(0, finder)
-        sys.path[:0] = map(self._copy_of, manifest.roots)
+        self.overlay = Overlay(self.settings, Loader)
+        self.overlay.install()
+        os.environ.update(boot.environment({"frozen": self.settings}, self._settings_path, os.environ))
+        boot.follow_environment()
+        # The copy of a root holds only the packages in use, so the root's other folders hide no library.
+        own = manifest.directory, manifest.script and os.path.dirname(os.path.realpath(manifest.script))
+        is_whole = {root: root in own and root not in manifest.search_path for root in manifest.roots}
+        sys.path[:0] = [self.shown(root) if whole else self.copy_of(root) for root, whole in is_whole.items()]
         sys.path += manifest.search_path
         sys.argv = list(manifest.argv)
-        os.chdir(self._shown(manifest.directory))
+        os.chdir(self.shown(manifest.directory))
         namespace["__package__"] = manifest.package
         if manifest.script:
-            namespace["__file__"] = self._shown(manifest.script)
+            namespace["__file__"] = self.shown(manifest.script)
         for name, text in manifest.texts.items():
             _remember(name, text)
 
     def precompile(self) -> None:
-        for path in self._manifest.project_files:
+        for path in self.manifest.project_files:
             try:
-                self._code(path)
+                self._code(self.copy_of(path), self.shown(path))
             except (SyntaxError, ValueError):
                 continue  # the trial that imports it will say so
 
-    def _compile(self, path: str) -> types.CodeType:
-        text = importlib.util.decode_source(Path(self._copy_of(path)).read_bytes())
-        _remember(self._shown(path), text)
-        return compile(text, self._shown(path), "exec", dont_inherit=True)
+    def _compile(self, copy: str, shown: str) -> types.CodeType:
+        text = importlib.util.decode_source(Path(copy).read_bytes())
+        _remember(shown, text)
+        return compile(text, shown, "exec", dont_inherit=True)
 
     def forget_if_device_bound(self) -> None:
         """Have trials import the project anew, if it asked after CUDA on import while no GPU was visible."""
-        loaded = {
-            name: path.removeprefix(self._folder)
-            for name, module in sys.modules.items()
-            if (path := getattr(vars(module).get("__spec__"), "origin", None) or "").startswith(self._folder)
-        }
-        if any("cuda" in self._code(path).co_names for path in loaded.values() if path.endswith(".py")):
+        origins = {name: getattr(vars(module).get("__spec__"), "origin", None) for name, module in sys.modules.items()}
+        loaded = {name: path for name, origin in origins.items() if (path := self.overlay.original(origin))}
+        codes = (self._code(self.copy_of(path), self.shown(path)) for path in loaded.values() if path.endswith(".py"))
+        if any("cuda" in code.co_names for code in codes):
             tops = {name.partition(".")[0] for name in loaded}
             for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
                 del sys.modules[name]
+
+
+def _lacking(manifest: Manifest) -> str | None:
+    """A path that shows that this host does not have the project, or None if it does.
+
+    A folder of the same name, such as a home folder, is not yet the project. A frozen file may have been deleted.
+    """
+    inside = [path for path in manifest.files if Path(path).is_relative_to(manifest.directory)] or list(manifest.files)
+    if not os.path.isdir(manifest.directory):
+        return manifest.directory
+    if inside and not any(map(os.path.lexists, inside)):
+        return min(inside, key=len)
+    data = (path for path in manifest.included if not source.is_frozen(path, manifest.files[path]))
+    return next((path for path in data if not os.path.exists(path)), None)
 
 
 def _remember(name: str, text: str) -> None:

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import IO, Any
 
-from tunequeue.shipping import effects, history, imports, libraries, package, replay, script, settings, source
+from tunequeue.shipping import editable, effects, history, imports, libraries, package, replay, script, settings, source
 from tunequeue.shipping.home import HomePath
 from tunequeue.shipping.module_state import HomesPickler, ModuleState, host_specific
 from tunequeue.shipping.pickling import Discard, code_objects, create_it_there, globals_named, is_script_code, refusal
@@ -249,6 +249,7 @@ def pack(
     names = {code.co_filename for code in codes if not source.is_library(code.co_filename)}
     names |= {script.path() or ""} if rerun else set()
     texts = {name: "".join(linecache.getlines(name)) for name in sorted(names)}
+    packages = editable.add(files, _tops(whole.libraries) | editable.maybe_packages(files))
     manifest = package.Manifest(
         pickles=pickles,
         files=files,
@@ -256,6 +257,8 @@ def pack(
         roots=list(roots),
         search_path=[entry for entry in source.search_path() if entry not in roots or roots[entry] is not None],
         directory=os.getcwd(),
+        place=source.place(os.getcwd()),
+        packages=packages,
         script=script.path() if rerun else source.file_of(main),
         package=main.__package__,
         argv=[without_password(argument) for argument in sys.argv],

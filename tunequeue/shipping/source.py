@@ -3,6 +3,7 @@
 import functools
 import glob
 import os
+import socket
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -15,8 +16,10 @@ MOST_BYTES, MOST_FILES = 50 * 10**6, 10_000
 _MOST_ENTRIES = 200_000
 _DATA_FOLDER_ENTRIES = 500  # a folder with this many entries and no source among them holds data
 SOURCE_SUFFIXES = (".py", ".so")
+CONFIGURATION_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".json")
+FROZEN_SUFFIXES = (*SOURCE_SUFFIXES, *CONFIGURATION_SUFFIXES)
 _NOT_SOURCE = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
-_MARKS_OF_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+MARKS_OF_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _TUNEQUEUE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -29,6 +32,20 @@ def _library_roots() -> tuple[str, ...]:
 
 def is_library(path: str) -> bool:
     return "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_library_roots())
+
+
+def is_frozen(path: str, content: bytes) -> bool:
+    """Whether trials read a file that has travelled as it was at submission. Data is read as it is now."""
+    return path.endswith((*FROZEN_SUFFIXES, ".sh", ".bash")) or content.startswith(b"#!")
+
+
+def place(folder: str) -> str:
+    """What tells this very folder from one of the same name on another host or mount."""
+    try:
+        found = os.stat(folder)
+    except OSError:
+        return ""
+    return f"{socket.gethostname()} {found.st_dev} {found.st_ino}"
 
 
 def file_of(module: object) -> str | None:
@@ -69,10 +86,10 @@ def project_roots(imported: Iterable[str] = ()) -> dict[str, set[str] | None]:
 
 
 class _Collector:
-    def __init__(self, suffixes: tuple[str, ...] = SOURCE_SUFFIXES) -> None:
+    def __init__(self, suffixes: tuple[str, ...] = SOURCE_SUFFIXES, files: dict[str, bytes] | None = None) -> None:
         self._suffixes = suffixes
-        self.files: dict[str, bytes] = {}
-        self._bytes = self._entries = 0
+        self.files = dict(files or {})
+        self._bytes, self._entries = sum(map(len, self.files.values())), 0
 
     def add(self, path: str) -> None:
         if path not in self.files:
@@ -95,7 +112,7 @@ class _Collector:
                 if self._entries > _MOST_ENTRIES:
                     raise _too_large(folder, f"{_MOST_ENTRIES:,} folder entries to look through")
                 is_data = seen >= _DATA_FOLDER_ENTRIES and not has_code and not is_package
-                if is_data or (above and entry.name in _MARKS_OF_ENVIRONMENT):
+                if is_data or (above and entry.name in MARKS_OF_ENVIRONMENT):
                     return
                 if entry.name.startswith(".") or (names is not None and entry.name.split(".")[0] not in names):
                     continue
@@ -141,6 +158,19 @@ def collect(roots: dict[str, set[str] | None], include: Iterable[object]) -> dic
         for path in _included(str(pattern)):
             collector.add(path)
     return collector.files
+
+
+def add_packages(files: dict[str, bytes], places: Iterable[str]) -> list[str]:
+    """Add the source of the modules and packages at these files or folders, all or none. Returns the new paths."""
+    collector = _Collector(files=files)
+    for path in places:
+        folder = os.path.dirname(path) if os.path.basename(path).startswith("__init__.") else path
+        inner = collector.walk(folder, above=("",)) if os.path.isdir(folder) else [path]
+        for file in inner if path not in files else ():
+            collector.add(file)
+    added = [path for path in collector.files if path not in files]
+    files.update(collector.files)
+    return added
 
 
 _first_sent: dict[str, tuple[object, bytes]] = {}

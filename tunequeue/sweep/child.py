@@ -15,6 +15,7 @@ from tunequeue.sweep import boot
 from tunequeue.trial import context
 
 _POLL_SECONDS = 0.05
+_NOTES_SECONDS = 1
 _PIPE_BYTES = 2**20  # one read of this size empties any pipe
 
 
@@ -38,6 +39,7 @@ class Child:
         finally:
             os.close(writer)
         self._open = True
+        self._notes_passed, self._notes_read = 0, time.monotonic()
 
     def __enter__(self) -> "Child":
         return self
@@ -46,14 +48,25 @@ class Child:
         self._signal_group(signal.SIGKILL)
         self.process.wait()
         os.close(self._pipe)
-        for note in boot.notes(self._settings):
-            print(f"Note: {note}", file=sys.stderr)
+        self._pass_on_notes()
+
+    def has_hooks(self) -> bool:
+        """Whether one of the program's Pythons has installed them."""
+        return boot.has_started(self._settings)
+
+    def _pass_on_notes(self) -> None:
+        notes = boot.notes(self._settings)
+        for text in notes[self._notes_passed :]:
+            context.note(text, text)
+        self._notes_passed, self._notes_read = len(notes), time.monotonic()
 
     def output(self) -> Iterator[bytes]:
         """Until the program exits, though something that it started may still hold the pipe. Silence is b""."""
         running = True
         while running:
             running = self.process.poll() is None
+            if time.monotonic() - self._notes_read > _NOTES_SECONDS:
+                self._pass_on_notes()
             yield self._read(_POLL_SECONDS if running else 0)
 
     def stop(self, grace: float) -> Iterator[bytes]:

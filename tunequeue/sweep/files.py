@@ -1,39 +1,152 @@
-"""Which files travel with a sweep: its scripts, the Python source around them, and their configuration."""
+"""Which files travel with a sweep: its scripts, the Python source that they use, and their configuration."""
 
+import functools
+import json
 import os
 import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
-from tunequeue.shipping import settings, source
+from tunequeue.shipping import editable, settings, source
+from tunequeue.sweep import shell
 
-_SCRIPTS = (".py", ".sh")
-_CONFIGURATION = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
+_CONFIGURATION = tuple(suffix for suffix in source.CONFIGURATION_SUFFIXES if suffix != ".json")  # that may be data
 _CONFIGURATION_WORDS = {"CONF", "CONFIG", "CONFIGS", "CONFIGURATION", "CFG", "CFGS"}
 _SECRET_WORDS = {*settings.SECRET_WORDS, *(f"{word}S" for word in settings.SECRET_WORDS)}
+_MOST_SCRIPT_BYTES = 10**6
+_WRITES = r"(?:>\s*|\btee\s.*|\b(?:sed|yq|perl)\s(?:.*\s)?-\w*i.*|\b(?:cp|mv|ln)\s+\S+\s.*)(?<![\w.-]){}(?![\w.])"
+_LOCATE = """
+import importlib.util, json, os, sys
+sys.path[:] = [entry for entry in sys.path if entry]
+places = {}
+for name in json.load(sys.stdin):
+    spec = None if name in sys.modules else importlib.util.find_spec(name)
+    found = [] if not spec else [spec.origin] if spec.origin else list(spec.submodule_search_locations)
+    places[name] = [place for place in found if not place.startswith(os.path.dirname(os.__file__))]
+print("\\n" + json.dumps(places))
+"""
 
 
-def travelling(words: list[str]) -> frozenset[str]:
-    """The absolute paths of the files for a command with these words, in the current folder."""
-    paths = {os.path.abspath(word.partition("=")[2] if word.startswith("-") else word) for word in words}
-    named = {path for path in paths if os.path.isfile(path) and _is_program_file(path)}
-    scripts = {path for path in named if path.endswith(_SCRIPTS)}
-    roots = {os.getcwd(), *(os.path.dirname(path) for path in scripts)}
-    suffixes = (*source.SOURCE_SUFFIXES, *_CONFIGURATION, ".json")
-    found = {path for root in roots for path in source.files_under(root, suffixes)}
+def split(word: str) -> tuple[str, str]:
+    """A word of a command as its flag with the `=`, if it has one, and what may be a path."""
+    flag, equals, name = word.partition("=")
+    return (flag + equals, name) if equals and "/" not in flag else ("", word)
+
+
+def words_in(text: bytes) -> list[str]:
+    """What may be paths in shell code. One that begins with a variable is taken from there on, as a relative one."""
+    return re.findall(r"[\w./~@+-]+", re.sub(r'(?:\$\w+|[})])"?/', " ", os.fsdecode(text)))
+
+
+def travelling(words: list[str], variables: Mapping[str, str] | None = None) -> frozenset[str]:
+    """The absolute paths of the files for a command with these words and variables, in the current folder."""
+    names = [*(split(word)[1] for word in words), *(name for word in words for name in words_in(os.fsencode(word)))]
+    named, shell_code = _named(names)
+    scripts = {path for path in named if not path.endswith(_CONFIGURATION)}
+    near = {os.path.dirname(path) for path in scripts if path.endswith(".py") or _is_inside(path)}
+    roots = {os.getcwd(), *near}
+    roots -= {os.path.expanduser("~"), "/"} - {os.getcwd()}  # a script there is not part of a project around it
+    found = {path for root in roots for path in source.files_under(root, source.FROZEN_SUFFIXES)}
     code = {path for path in found if path.endswith(source.SOURCE_SUFFIXES)}
-    beside_code = roots | set(map(os.path.dirname, code))  # elsewhere, a config.json is some earlier run's output
-    configuration = {
-        path
-        for path in found
-        if _words(path if os.path.dirname(path) in beside_code else os.path.dirname(path)) & _CONFIGURATION_WORDS
+    configuration = _configuration(found, roots | set(map(os.path.dirname, code))) | (named - scripts)
+
+    text = "\n".join([" ".join(words), *shell_code])
+    packages = _editable(code | configuration, text, {**os.environ, **(variables or {})})
+    folders = set(map(os.path.dirname, packages))
+    tops = {
+        folder for folder in folders if os.path.dirname(folder) not in folders and f"{folder}/__init__.py" in packages
     }
-    return frozenset(code | scripts | {path for path in configuration | named if not _words(path) & _SECRET_WORDS})
+    inside = {path for top in tops for path in source.files_under(top, source.CONFIGURATION_SUFFIXES)}
+    configuration |= _configuration(inside, folders)
+    kept = {path for path in configuration if not _words(path) & _SECRET_WORDS and not _is_written(path, text)}
+    return frozenset(code | scripts | packages | kept)
 
 
-def _is_program_file(path: str) -> bool:
-    """Within the project, as an absolute path elsewhere means the worker's own file. A JSON file may well be data."""
-    hidden_or_outside = any(part.startswith(".") for part in os.path.relpath(path).split(os.sep))
-    return path.endswith(_SCRIPTS + _CONFIGURATION) and not hidden_or_outside and not source.is_library(path)
+def _named(names: Iterable[str]) -> tuple[set[str], list[str]]:
+    """The files that the command names, and that its shell scripts name in turn, with the code of those scripts."""
+    named, shell_code = set[str](), []
+    pending = [(name, True) for name in dict.fromkeys(names)]
+    for name, by_command in pending:  # grows as it goes
+        path = os.path.abspath(name)
+        if path in named or not os.path.isfile(path) or not os.access(path, os.R_OK) or source.is_library(path):
+            continue
+        if any(part.startswith(".") and part != os.pardir for part in os.path.relpath(path).split(os.sep)):
+            continue
+        content = Path(path).read_bytes() if os.path.getsize(path) < _MOST_SCRIPT_BYTES else b""
+        is_shell = shell.is_script(path, content)
+        is_python = path.endswith(".py") or any(map(shell.is_python, shell.interpreter(content)))
+        # An absolute path outside the project means the worker's own file, unless it is the program itself.
+        is_ours = _is_inside(path) or not os.path.isabs(name)
+        if path.endswith(_CONFIGURATION) and is_ours:
+            named.add(path)
+        elif (is_python or is_shell) and (is_ours or by_command) and not _is_installed(path):
+            named.add(path)
+            if is_shell:
+                shell_code.append(os.fsdecode(content))
+                places = ("", os.path.dirname(name))
+                paths = {os.path.join(place, word) for word in words_in(content) for place in places}
+                pending += [(inner, False) for inner in sorted(paths)]
+    return named, shell_code
+
+
+def _is_inside(path: str) -> bool:
+    return Path(path).is_relative_to(os.getcwd())
+
+
+def _is_installed(path: str) -> bool:
+    folder = Path(path).parent
+    is_own = _is_inside(path) and not any((folder.parent / mark).exists() for mark in source.MARKS_OF_ENVIRONMENT)
+    return folder.name in ("bin", "sbin", "shims", "condabin") and not is_own
+
+
+def _configuration(paths: Iterable[str], beside_code: Collection[str]) -> set[str]:
+    """Away from code, a config.json is some earlier run's output, so there its folder's name must say what it is."""
+    return {
+        path
+        for path in paths
+        if path.endswith(source.CONFIGURATION_SUFFIXES)
+        and _words(path if os.path.dirname(path) in beside_code else os.path.dirname(path)) & _CONFIGURATION_WORDS
+    }
+
+
+def _is_written(path: str, shell_code: str) -> bool:
+    """A wrapper that puts a trial's values into a file, as with `sed -i`, needs the program to read them."""
+    name = os.path.basename(path)
+    return name in shell_code and bool(re.search(_WRITES.format(re.escape(name)), shell_code))
 
 
 def _words(path: str) -> set[str]:
     return set(re.findall("[A-Z]+", os.path.relpath(path).upper()))
+
+
+def _editable(paths: set[str], command: str, environment: dict[str, str]) -> set[str]:
+    """The source of the editable packages that these files and this command use, in each Python that it names."""
+    files = source.collect({}, map(Path, sorted(paths)))
+    search = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path(environment)])
+    pythons, names = {sys.executable}, editable.names_in("", os.fsencode(command))
+    names.update(*(editable.names_in(path, content) for path, content in files.items()))
+    for word in set(words_in(os.fsencode(command))):
+        word = re.sub(r"/activate$", "/python", os.path.expanduser(word))
+        if shell.is_python(word):
+            pythons.update(map(os.path.abspath, filter(None, [shutil.which(word, path=environment.get("PATH"))])))
+        elif (program := shutil.which(word, path=search)) and os.path.getsize(program) < _MOST_SCRIPT_BYTES:
+            content = Path(program).read_bytes()  # the script that pip has made for an entry point
+            if (first := shell.interpreter(content)[:1]) and shell.is_python(first[0]):
+                pythons.add(first[0])
+                names |= editable.names_in(".py", content)
+    for python in sorted(pythons):
+        editable.add(files, names, functools.partial(_locate, python, environment))
+    return files.keys() - paths
+
+
+def _locate(python: str, environment: dict[str, str], names: Collection[str]) -> dict[str, list[str]]:
+    """Ask another Python. If it cannot say, nothing more is frozen, and a trial that imports such a file says so."""
+    try:
+        options = {"input": json.dumps(list(names)).encode(), "env": environment, "timeout": 60}
+        answer = subprocess.run([python, "-c", _LOCATE], capture_output=True, check=True, **options)  # type: ignore[call-overload]
+        return dict(json.loads(answer.stdout.splitlines()[-1]))
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return {}

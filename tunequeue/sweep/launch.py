@@ -70,7 +70,8 @@ def arguments(sweep: Sweep) -> dict[str, Any]:
         for value in group
         if isinstance(value, str)
     ]
-    travelling = files.travelling([*sweep.command.words, *(sweep.command.resume or ()), *values])
+    words = [*sweep.command.words, *(sweep.command.resume or ()), *values]
+    travelling = files.travelling(words, sweep.options.get("env", {}))
     own_path = "PATH" in sweep.options.get("env", {})
     first = sweep.metrics[0] if sweep.metrics else None
     objective = Objective(

@@ -2,13 +2,10 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import math
 import os
-import shlex
 import statistics
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,14 +14,14 @@ import optuna
 
 from tunequeue.errors import Preempted, TrialError
 from tunequeue.policy.outcomes import classify_error
-from tunequeue.shipping.frozen import bring_home, frozen_copy
-from tunequeue.sweep import sameness, spelling, trackers, untried
+from tunequeue.sweep import by_hand, sameness, spelling, trackers, untried
 from tunequeue.sweep.child import Child, die_of
 from tunequeue.sweep.command import Command, Surroundings
 from tunequeue.sweep.curve import Point, Restart
 from tunequeue.sweep.listener import Listener
 from tunequeue.sweep.metric import Metric
 from tunequeue.sweep.printed import Output
+from tunequeue.sweep.program import Program
 from tunequeue.sweep.record import Record, last_save
 from tunequeue.sweep.reporting import PRUNED_ATTRIBUTE, Reporter
 from tunequeue.sweep.sources import Sources
@@ -33,7 +30,6 @@ from tunequeue.sweep.spelling import Values
 from tunequeue.trial import context
 from tunequeue.util.text import assignments, slug
 
-COMMAND_ATTRIBUTE = "tunequeue:command"
 _REPEATS_ATTRIBUTE = "tunequeue:repeats"
 _STARTED_ATTRIBUTE = "tunequeue:started"  # for a gang's other ranks: the attempt, its first repeat, whether it resumes
 _LINES_SHOWN = 10
@@ -61,24 +57,6 @@ class Objective:
 
     def __call__(self, trial: optuna.Trial) -> list[float]:
         return _Follower(self, trial).run() if context.current().rank else _Leader(self, trial).run()
-
-    def _prepared(self, argv: list[str]) -> tuple[list[str], dict[str, str]]:
-        """The arguments and the environment that make the program run the frozen source, in this Python."""
-        argv, environment = list(map(self._frozen, argv)), {"PYTHONUNBUFFERED": "1", **os.environ}
-        if not self.own_path:
-            environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-        start = 1 if argv[0] == "env" else 0
-        options = itertools.takewhile(lambda word: word.startswith("-"), argv[start + 1 :])
-        if "-m" in options and argv[start] in ("python", "python3"):
-            argv.insert(start + 1, "-P")  # or the module would come from the current folder
-            inherited = environment.get("PYTHONPATH")
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [frozen_copy(self.folder), inherited]))
-        return argv, environment
-
-    def _frozen(self, word: str) -> str:
-        flag, equals, name = word.partition("=") if word.startswith("-") else ("", "", word)
-        path = os.path.normpath(os.path.join(self.folder, name))
-        return flag + equals + frozen_copy(path) if path in self.files else word
 
 
 class _Rank:
@@ -109,12 +87,12 @@ class _Rank:
         who = self.trial.number, self.trial.study.study_name, current.attempt
         return Surroundings(lambda: str(directory()), lambda: current.seed, _variable, json_file, *who)
 
-    def start(self, repeat: Values, resuming: bool, channel: Path) -> Child:
+    def start(self, repeat: Values, resuming: bool, channel: Path) -> contextlib.AbstractContextManager[Child]:
         objective, values = self.objective, self.values | repeat
-        argv, environment = objective._prepared(objective.command.render(values, self.surroundings(repeat), resuming))
+        argv = objective.command.render(values, self.surroundings(repeat), resuming)
         who = trackers.Identity(self.trial.study.study_name, self.trial.number, self.directory(repeat))
         hooks, variables = trackers.prepare(objective.metrics, objective.log, values, who, objective.tool, channel)
-        return Child(argv, environment | variables, hooks)
+        return Program(argv, objective.own_path).running(variables, hooks)
 
 
 class _Leader(_Rank):
@@ -164,8 +142,9 @@ class _Leader(_Rank):
     def _publish(self, first: int, resuming: bool) -> None:
         repeat = self.objective.repeats[0]
         by_name = self.surroundings(repeat)._replace(variable="${{envvar:{}}}".format)  # they may hold secrets
-        shown = self.objective.command.render(self.values | repeat, by_name)
-        self.trial.set_user_attr(COMMAND_ATTRIBUTE, shlex.join(shown))
+        commands = by_hand.attributes(self.objective.command, self.values | repeat, by_name, self.objective.folder)
+        for name, command in commands.items():
+            self.trial.set_user_attr(name, command)
         if self.current.world_size > 1:
             self.trial.set_user_attr(_STARTED_ATTRIBUTE, [self.current.attempt, first, resuming])
 
@@ -201,8 +180,6 @@ class _Leader(_Rank):
                 for data in child.stop(objective.grace):
                     listener.feed(data)  # for the record, as the trial may go on
                 raise
-            finally:
-                bring_home()
         _check_status(child, listener.output)
         return self._results(listener)
 
@@ -268,16 +245,13 @@ class _Follower(_Rank):
     def _run_once(self, repeat: Values, resuming: bool) -> None:
         output, asked = Output(), time.monotonic()
         with self.start(repeat, resuming, context.temporary_folder() / "unheard") as child:
-            try:
-                for data in child.output():
-                    list(output.lines(data))  # only its last lines matter
-                    if child.process.returncode or time.monotonic() - asked > _ASK_SECONDS:
-                        asked = time.monotonic()
-                        if PRUNED_ATTRIBUTE in self.trial.user_attrs:
-                            list(child.stop(self.objective.grace))
-                            raise optuna.TrialPruned
-            finally:
-                bring_home()
+            for data in child.output():
+                list(output.lines(data))  # only its last lines matter
+                if child.process.returncode or time.monotonic() - asked > _ASK_SECONDS:
+                    asked = time.monotonic()
+                    if PRUNED_ATTRIBUTE in self.trial.user_attrs:
+                        list(child.stop(self.objective.grace))
+                        raise optuna.TrialPruned
         list(output.lines(b"\n"))
         _check_status(child, output)
 

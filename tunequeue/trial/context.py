@@ -53,10 +53,13 @@ _scratch: Path | None = None
 
 @contextlib.contextmanager
 def running_as(attempt: Running, scratch: Path) -> Iterator[None]:
+    from tunequeue.shipping import frozen  # here, so that importing tunequeue stays quick
+
     global running, _scratch
     running, _scratch = attempt, scratch
     try:
-        yield
+        with frozen.attempt(scratch, note):
+            yield
     finally:
         running = _scratch = None
         shutil.rmtree(scratch, ignore_errors=True)

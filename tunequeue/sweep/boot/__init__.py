@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "TUNEQUEUE_BOOT"
+WRITTEN = "TUNEQUEUE_WRITTEN"  # names the file that lists the frozen files which this attempt has written
 SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 _MARSHAL_VERSION = 4  # which every Python since 3.4 reads, with no import
 
@@ -33,8 +34,9 @@ def environment(hooks: Mapping[str, object], path: str, base: Mapping[str, str])
 
     Settings are plain values: None, numbers, strings, and lists, sets and dicts of those.
     """
-    with open(path, "wb") as file:
+    with open(draft := f"{path}.{os.getpid()}", "wb") as file:
         marshal.dump(dict(hooks), file, _MARSHAL_VERSION)
+    os.replace(draft, path)
     return {**base, VARIABLE: path, "PYTHONPATH": search_path(base.get("PYTHONPATH", ""))}
 
 
@@ -46,15 +48,52 @@ def search_path(inherited: str) -> str:
 
 def start() -> None:
     """Install the hooks that the environment asks for."""
-    global _settings_path
-    _settings_path = os.environ.get(VARIABLE, "")
     try:
-        with open(_settings_path, "rb") as file:
+        with open(os.environ.get(VARIABLE, ""), "rb") as file:
             hooks = marshal.loads(file.read())
-    except FileNotFoundError:  # a process that has outlived its trial
+        open(f"{file.name}.started", "ab").close()
+    except OSError:  # a process that has outlived its trial
         return
+    follow_environment()
     for name, settings in hooks.items():
         _guarded(name, _install, name, settings)
+
+
+def has_started(path: str) -> bool:
+    """Whether a Python has installed the hooks whose settings are at `path`."""
+    return os.path.exists(f"{path}.started")
+
+
+def follow_environment() -> None:
+    """Take this process's settings file from its environment, and pass the hooks on to its children.
+
+    They get them also when the program sets PYTHONPATH anew, or gives a child an environment of its own making.
+    """
+    global _settings_path
+    _settings_path = os.environ[VARIABLE]
+    environ: Any = type(os.environ)
+    set_variable = environ.__setitem__
+
+    def set_keeping_hooks(self: object, name: str, value: str) -> None:
+        set_variable(self, name, search_path(value) if name == "PYTHONPATH" and isinstance(value, str) else value)
+
+    def wrap_popen(subprocess: Any) -> None:
+        import functools
+
+        start_child = subprocess.Popen.__init__
+
+        @functools.wraps(start_child)
+        def start_with_hooks(*args: Any, **options: Any) -> None:
+            given = options.get("env")
+            if given is not None and all(isinstance(name, str) for name in given):
+                ours = {name: os.environ[name] for name in (VARIABLE, WRITTEN) if name in os.environ}
+                options["env"] = {**ours, **given, "PYTHONPATH": search_path(os.fsdecode(given.get("PYTHONPATH", "")))}
+            start_child(*args, **options)
+
+        subprocess.Popen.__init__ = start_with_hooks
+
+    environ.__setitem__ = set_keeping_hooks
+    when_imported("subprocess", wrap_popen)
 
 
 def _install(name: str, settings: object) -> None:

@@ -1,0 +1,257 @@
+"""A program runs in its real project, and what was frozen stays frozen."""
+
+import json
+import os
+import subprocess
+import sys
+import venv
+
+import pytest
+from lab import hiding
+
+from tunequeue import Storage
+from tunequeue.sweep import definition, files, launch, shell
+
+# What every program here reports: where it thinks it is, and each value that an edit would change.
+TRAIN = """
+import fcntl, importlib.util, inspect, json, os, pathlib, runpy, subprocess, sys
+import helper
+from pkg import part
+
+def by_path():
+    spec = importlib.util.spec_from_file_location("by_path", here / "pkg/part.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.VALUE
+
+def spawned():
+    sys.exit(helper.VALUE != 1)
+
+here = pathlib.Path(__file__).resolve().parent
+if __name__ == "__main__":
+    import multiprocessing
+    os.environ["PYTHONPATH"] = "elsewhere"
+    (child := multiprocessing.get_context("spawn").Process(target=spawned)).start()
+    child.join()
+    exec(open("pkg/part.py").read())
+    seen = {
+        "values": [
+            helper.VALUE, part.VALUE, by_path(), VALUE, runpy.run_path("helper.py")["VALUE"], child.exitcode + 1,
+            int((here / "conf/a.yaml").read_text()),
+            os.path.exists("conf/gone.yaml") and int(open("conf/gone.yaml").read()),
+            int(subprocess.check_output([sys.executable, "pkg/part.py"], env={})),
+        ],
+        "source": inspect.getsource(part).splitlines()[0],
+        "names": [__file__, part.__file__, list(sys.modules["pkg"].__path__), sys.path[0], os.getcwd(), sys.argv],
+        "files": sorted(name for name in os.listdir(here) if name.endswith(".txt")),
+    }
+    with open(here / "results.jsonl", "a") as results:
+        fcntl.flock(results, fcntl.LOCK_EX)
+        print(json.dumps(seen), file=results)
+    print("loss=1")
+"""
+PART = "VALUE = 1\nif __name__ == '__main__' and __file__.endswith('part.py'): print(VALUE)"
+WRAPPER = """#!/bin/bash
+set -eu
+[[ "${BASH_SOURCE[0]}" == "$0" ]]
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source scripts/env.sh
+[ "$(cat "${1#--cfg=}")" = 1 ]
+PYTHONPATH=. python train.py "$@"
+"""
+
+
+def submit(lab, command, name="s", **keys):
+    keys = {"name": f"{lab.folder.name}-{name}", "command": command, "metric": "loss", "trials": 1, **keys}
+    read = definition.load(lab.write("sweep.yaml", json.dumps({"parameters": {"cfg": ["conf/a.yaml"]}, **keys})))
+    study = launch.open_study(read, Storage(lab.url))
+    return study, study.submit(**launch.arguments(read))
+
+
+def project(lab):
+    lab.write("train.py", "#!/usr/bin/env python\n" + TRAIN).chmod(0o755)
+    lab.write("scripts/run.sh", WRAPPER).chmod(0o755)
+    lab.write("scripts/env.sh", "unset PYTHONPATH")
+    texts = {"helper.py": "VALUE = 1", "pkg/__init__.py": "", "pkg/part.py": PART, "data.txt": ""}
+    for name, text in {**texts, "conf/a.yaml": "1", "conf/gone.yaml": "1"}.items():
+        lab.write(name, text)
+
+
+def edit(lab):
+    for name in ("train.py", "scripts/run.sh", "pkg/part.py", "conf/a.yaml"):
+        lab.write(name, "edited, and no longer valid")
+    for name in ("helper.py", "conf/gone.yaml"):
+        (lab.project / name).unlink()
+
+
+def results(lab):
+    return [json.loads(line) for line in (lab.project / "results.jsonl").read_text().splitlines()]
+
+
+def test_however_it_is_started_an_edited_program_runs_as_it_did_by_hand(lab):
+    project(lab)
+    commands = [
+        "python train.py {args}",
+        "python -m train {args}",
+        "./train.py {args}",
+        "nice bash -x scripts/run.sh {args}",
+        "sh -c 'true && scripts/run.sh \"$@\"' - {args}",
+    ]
+    path = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    for command in commands:
+        subprocess.run(command.format(args="--cfg=conf/a.yaml"), shell=True, check=True, env=path)
+    by_hand = results(lab)
+    assert by_hand[0]["values"] == [1] * 9
+    runs = [submit(lab, command, str(number))[1] for number, command in enumerate(commands)]
+    edit(lab)
+    lab.worker("--cpu-slots", 1)
+    for run in runs:
+        run.wait(120)
+    assert sorted(map(json.dumps, results(lab)[len(commands) :])) == sorted(map(json.dumps, by_hand))
+    assert (lab.project / "train.py").read_text() == "edited, and no longer valid"
+
+
+def test_writes_reach_the_project_at_once_and_an_attempt_reads_what_it_wrote(pool):
+    pool.write("config.yaml", "0")
+    pool.write("made.py", "VALUE = 0")
+    pool.write(
+        "train.py",
+        """
+        import os, pathlib, subprocess, sys
+        here, number = pathlib.Path(__file__).parent, sys.argv[1]
+        assert (here / "config.yaml").read_text() == "0"
+        (here / "draft").write_text(number)
+        os.replace(here / "draft", here / "config.yaml")
+        (here / "made.py").write_text(f"VALUE = {number}")
+        code = "import made; print('loss =', made.VALUE + int(open('config.yaml').read()))"
+        subprocess.run([sys.executable, "-c", code])
+        (here / f"model{number}.pt").touch()
+        subprocess.run(["test", "-e", f"model{number}.pt"], check=True)
+        """,
+    )
+    keys = {"parameters": {"n": [1, 20]}, "sampler": "grid", "trials": 2, "n_jobs": 1}
+    study, run = submit(pool, "python train.py {n}", **keys)
+    run.wait(120)
+    assert sorted(trial.value for trial in study.trials) == [2, 40]
+
+
+@pytest.fixture
+def other_python(lab):
+    """An environment without tunequeue, with an editable package of each kind."""
+    venv.create(lab.folder / "other")
+    (site,) = (lab.folder / "other/lib").glob("*/site-packages")
+    for name, text in {
+        "a/src/shop/__init__.py": "import till\nVALUE = 1 + till.VALUE",
+        "b/lib/__init__.py": "VALUE = 2",
+    }.items():
+        (lab.folder / name).parent.mkdir(parents=True)
+        (lab.folder / name).write_text(text)
+    (site / "shop.pth").write_text(f"{lab.folder}/a/src\nimport till_finder")
+    (site / "till_finder.py").write_text(
+        "import importlib.util, sys\nclass Finder:\n    def find_spec(name, path=None, target=None):\n"
+        "        if name == 'till':\n"
+        f"            return importlib.util.spec_from_file_location(name, '{lab.folder}/b/lib/__init__.py')\n"
+        "sys.meta_path.append(Finder)"
+    )
+    return lab.folder / "other/bin/python", site
+
+
+def test_editable_packages_of_another_environment_are_frozen(lab, other_python):
+    lab.write("train.py", "import shop; print('loss =', shop.VALUE)")
+    lab.write("run.sh", f". {other_python[0].parent}/activate\npython train.py")
+    commands = [f"{other_python[0]} train.py {{args}}", "sh run.sh {args}"]
+    runs = [submit(lab, command, str(number)) for number, command in enumerate(commands)]
+    for name in ("a/src/shop/__init__.py", "b/lib/__init__.py"):
+        (lab.folder / name).write_text("VALUE = 100")
+    lab.worker()
+    for study, run in runs:
+        run.wait(120)
+        assert study.best_value == 3
+
+
+def test_an_objective_has_real_paths_frozen_children_and_its_editable_packages_on_any_host(lab, other_python):
+    lab.write("pkg/tool.py", "import shop; print(shop.VALUE + int(open('config.yaml').read()))")
+    lab.write("config.yaml", "10")
+    lab.script(
+        f"""
+        import os, site, subprocess, sys
+        site.addsitedir({str(other_python[1])!r})
+
+        def objective(trial):
+            import pkg.tool, till
+            trial.set_user_attr("paths", [__file__, pkg.tool.__file__, list(pkg.__path__)[0], sys.path[0]])
+            return till.VALUE + int(subprocess.check_output([sys.executable, "pkg/tool.py"]))
+
+        study = tunequeue.create_study(study_name="s")
+        study.submit(objective, n_trials=1, include="config.yaml")
+        """
+    ).succeeds()
+    for path in (lab.project / "pkg/tool.py", lab.project / "config.yaml", lab.folder / "b/lib/__init__.py"):
+        path.write_text("edited")
+    lab.worker(wrap=hiding(lab.folder / "a"))
+    study = lab.load("s")
+    for run in study.runs():
+        run.wait(120)
+    assert study.best_value == 15
+    paths = [str(lab.project / name) for name in ("tune.py", "pkg/tool.py", "pkg", "")]
+    assert study.best_trial.user_attrs["paths"] == paths
+
+
+def test_the_run_says_what_it_cannot_freeze(pool):
+    (pool.folder / "outside.py").write_text("")
+    pool.write("train.py", "import sys; sys.path.append('..'); import outside; print('loss=1')")
+    pool.write("inner.sh", "python train.py; echo '# edited' >> inner.sh; python -c 'open(\"config.toml\")'")
+    pool.write("run.sh", 'name=config.toml; echo edited > "$name"; sh inner.sh')
+    pool.write("config.toml", "")
+
+    def said(name, command):
+        keys = {"name": f"{pool.folder.name}-{name}", "command": command, "metric": "loss", "trials": 1}
+        pool.write("sweep.yaml", json.dumps({**keys, "parameters": {"x": 1}}))
+        return pool.start([sys.executable, "-m", "tunequeue", "run", "sweep.yaml", "--url", pool.url]).succeeds()
+
+    wrapped = " ".join(said("wrapped", "sh run.sh {args}").split())
+    assert f"{pool.folder}/outside.py is not frozen" in wrapped
+    assert (
+        "inner.sh has changed" in wrapped and "config.toml has changed since the run was submitted. Trials" in wrapped
+    )
+    assert "cannot get into" not in wrapped
+    assert "cannot get into the program's Python" in " ".join(said("isolated", "python -E train.py {args}").split())
+
+
+def test_a_wrappers_files_travel_but_not_the_configuration_that_it_writes(lab):
+    lab.write(
+        "run", '#!/bin/sh\n. "$(dirname "$0")/env.sh"\nsed -i "s/1/$1/" config.yaml\npython ../tools/go.py b.yaml'
+    )
+    for name in ("env.sh", "config.yaml", "b.yaml", "../tools/go.py", "../tools/used.py", "other.sh"):
+        lab.write(name, "")
+    travel = {os.path.relpath(path) for path in files.travelling(["./run"])}
+    assert travel == {"run", "env.sh", "b.yaml", "../tools/go.py", "../tools/used.py"}
+
+
+@pytest.mark.parametrize(
+    "line", ["PYTHONPATH=a", 'export PYTHONPATH="a:$PYTHONPATH"', "PYTHONPATH=", "PYTHONPATH=''", "unset PYTHONPATH"]
+)
+def test_a_shell_keeps_our_folder_first_on_pythonpath(line):
+    code = shell.keeping_hooks(f'{line}\necho "$PYTHONPATH"')
+    entries = subprocess.check_output(["sh", "-c", code], env={"PYTHONPATH": "b"}, text=True).strip().split(":")
+    assert entries[0] == shell.boot.SITE and "" not in entries and ("a" in entries) == ("a" in line)
+
+
+def test_the_winners_command_computes_the_same_and_leaves_its_outputs_alone(pool):
+    pool.write(
+        "train.py",
+        """
+        import os, sys
+        folder, name, seed = (word.partition("=")[2] for word in sys.argv[1:4])
+        for path in (f"{folder}/model", name):
+            open(path, "w").write(os.environ.get("WHO", "trial"))
+        print("loss =", seed)
+        """,
+    )
+    command = "python train.py --out={trial_dir} --name=model-{trial} --seed={trial} {args}"
+    keys = {"name": pool.folder.name, "command": command, "metric": "loss", "trials": 1, "parameters": {"x": 1}}
+    printed = pool.cli("run", pool.write("sweep.yaml", json.dumps(keys))).splitlines()[-1]
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    assert subprocess.check_output(printed, shell=True, env={"PATH": path, "WHO": "user"}) == b"loss = 0\n"
+    writers = {os.path.relpath(path): path.read_text() for path in pool.project.rglob("model*")}
+    assert sorted(writers.values()) == ["trial", "trial", "user", "user"]
+    assert [who for name, who in writers.items() if "/outputs/" in name or name == "model-0"] == ["trial"] * 2

@@ -1,0 +1,328 @@
+"""Frozen files under their real paths.
+
+A program runs in its project, and every path that it sees is a real one. Only the content differs: an import of a
+frozen file, or an `open` for reading, gets it as it was at submission. Writes are never redirected, and once an attempt
+has written a file, it reads what it wrote.
+"""
+
+from __future__ import annotations
+
+import _imp
+import builtins
+import io
+import os
+import sys
+import time
+from importlib import machinery
+
+from . import WRITTEN, note
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from types import CodeType, ModuleType
+    from typing import Any
+
+_CODE = (".py", ".so")
+_NEVER_FROZEN = os.path.dirname(os.__file__) + "/", __file__.rpartition("sweep/boot/")[0]  # Python's own, and ours
+
+
+def install(settings: dict[str, Any]) -> None:
+    Overlay(settings).install()
+    for stand_in, name in settings.get("real_names", {}).items():  # copies for wrappers, which Python does not need
+        sys.argv[1:] = [word.replace(stand_in, name) for word in sys.argv[1:]]
+
+
+class _Replacement:
+    """Stands for a built-in function: it binds to no class, pickles by name, and is found in `os.supports_fd`."""
+
+    def __init__(self, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = _built_in(getattr(module, name))
+        self.__module__, self.__name__, self.__qualname__ = module.__name__, name, name
+        self._function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+def _built_in(function: Any) -> Any:
+    return getattr(function, "__wrapped__", function)
+
+
+def same_content(first: str, second: str) -> bool:
+    try:
+        with io.FileIO(first) as one, io.FileIO(second) as other:
+            return os.fstat(one.fileno()).st_size == os.fstat(other.fileno()).st_size and one.read() == other.read()
+    except OSError:
+        return False
+
+
+class Overlay:
+    """`root + path` is the copy of the submitter's `path`."""
+
+    def __init__(self, settings: dict[str, Any], loader: type[machinery.SourceFileLoader] | None = None) -> None:
+        self.root: str = settings["root"]
+        self.at_home: bool = settings["at_home"]  # this host has the project
+        self.loader = loader or machinery.SourceFileLoader
+        self._directory: str = settings["directory"]
+        self._submitted_here: bool = settings["submitted_here"]
+        self._files: dict[str, str] = settings["files"]  # each path of a frozen file, with the one it has in the copy
+        self._names: set[str] = settings["names"]  # their last parts, to pass other files by quickly
+        self._packages: dict[str, str] = settings["packages"]  # installed in editable mode: each one's file or folder
+        self._written: set[str] = set()  # outside any attempt, as by `setup`
+        self._started = time.time()
+        self._noted: set[str] = set()
+        self._finding: set[str] = set()
+
+    def install(self) -> None:
+        replacement = _Replacement(io, "open", self._open)
+        for module in (builtins, io, sys.modules["_io"]):  # runpy's `open_code` asks the last
+            module.open = replacement  # type: ignore[attr-defined]
+        changes = {"rename": self._rename, "replace": self._rename, "remove": self._remove, "unlink": self._remove}
+        for name, function in {"stat": self._stat, **changes}.items():
+            setattr(os, name, _Replacement(os, name, function))  # type: ignore[arg-type]
+
+        def get_code(loader: machinery.SourceFileLoader, fullname: str) -> Any:
+            return self._code(loader, fullname)
+
+        machinery.SourceFileLoader.get_code = get_code  # type: ignore[assignment]
+        sys.path_hooks.insert(0, self._path_hook)
+        for entry in [entry for entry in sys.path_importer_cache if self._frozen_folder(entry)]:
+            del sys.path_importer_cache[entry]
+        if self._packages:
+            sys.meta_path.insert(0, self)
+
+    def original(self, path: Any) -> str | None:
+        """The submitter's path of the frozen file that `path` leads to, if it leads to one."""
+        try:
+            path = os.fsdecode(path)
+            if path.rpartition(os.sep)[2] not in self._names or "-packages/" in path:
+                return None
+            if os.pardir not in path and (found := self._files.get(self._outside_copy(os.path.abspath(path)))):
+                return found
+            return self._files.get(self._outside_copy(os.path.realpath(path)))
+        except (TypeError, ValueError, OSError):  # a descriptor, or what the real function will refuse
+            return None
+
+    def _outside_copy(self, path: str) -> str:
+        return path[len(self.root) :] if path.startswith(self.root + os.sep) else path
+
+    def copy_for(self, path: Any) -> str | None:
+        """The copy that holds what `path` should read as, unless this attempt has written the file itself."""
+        original = self.original(path)
+        return self.root + original if original and not self._is_written(original) else None
+
+    def _is_written(self, original: str) -> bool:
+        try:
+            with io.FileIO(os.environ.get(WRITTEN, "")) as file:
+                return original in self._written or os.fsencode(original) in file.read().split(b"\0")
+        except FileNotFoundError:
+            return original in self._written
+
+    def _wrote(self, path: object) -> None:
+        if not (original := self.original(path)):
+            return
+        try:
+            os.makedirs(os.path.dirname(os.environ[WRITTEN]), exist_ok=True)
+            with io.FileIO(os.environ[WRITTEN], "a") as file:
+                file.write(os.fsencode(original) + b"\0")
+        except (KeyError, OSError):
+            self._written.add(original)
+
+    def _note(self, topic: str, text: str) -> None:
+        if topic not in self._noted:
+            self._noted.add(topic)
+            note(text)
+
+    # Files
+
+    def _open(self, real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not (copy := self.copy_for(file)):
+            return real(file, mode, *args, **kwargs)
+        if set(mode) & set("wxa+"):
+            opened = real(file, mode, *args, **kwargs)
+            if "w" in mode or not copy.endswith(_CODE):  # a script may open itself only to lock it
+                self._wrote(file)
+            return opened
+        if same_content(file, copy):
+            return real(file, mode, *args, **kwargs)  # the real file, so that a lock on it holds
+        if not copy.endswith(_CODE) and os.path.lexists(file):
+            self._note(
+                copy,
+                f"{self._outside_copy(copy)} has changed since the run was submitted. Trials read it as it was then. "
+                "A file that trials are meant to change belongs in the trial's own folder.",
+            )
+        kwargs.pop("opener", None)  # an old pathlib's opens its own path, whatever it is given
+        return real(copy, mode, *args, **kwargs)
+
+    def _stat(self, real: Callable[..., Any], /, path: Any, **options: Any) -> Any:
+        """A frozen file that was deleted is still there."""
+        try:
+            return real(path, **options)
+        except FileNotFoundError:
+            if options.get("dir_fd") is None and (copy := self.copy_for(path)):
+                return real(copy)
+            raise
+
+    def _rename(self, real: Callable[..., Any], /, src: Any, dst: Any, **options: Any) -> None:
+        real(src, dst, **options)
+        if not any(options.values()):
+            self._wrote(src)
+            self._wrote(dst)
+
+    def _remove(self, real: Callable[..., Any], /, path: Any, **options: Any) -> None:
+        real(path, **options)
+        if not any(options.values()):
+            self._wrote(path)
+
+    # Imports
+
+    def _code(self, loader: machinery.SourceFileLoader, fullname: str) -> Any:
+        """Serves every way to a module's file, an editable install's finder among them."""
+        inherited = super(machinery.SourceFileLoader, loader).get_code
+        if not (copy := self.copy_for(loader.path)):
+            self._note_live(loader.path)
+            return inherited(fullname)
+        if type(loader) is not machinery.SourceFileLoader:  # it may compile in its own way
+            with io.FileIO(copy) as file:
+                return loader.source_to_code(file.read(), loader.path)
+        # Bytecode is kept beside the copy, as the project's own belongs to the source as it is now.
+        code = super(machinery.SourceFileLoader, machinery.SourceFileLoader(fullname, copy)).get_code(fullname)
+        _imp._fix_co_filename(code, loader.path)  # type: ignore[attr-defined]
+        return code
+
+    def _note_live(self, path: Any) -> None:
+        path = os.fspath(path)
+        if "-packages/" in path or path.startswith(_NEVER_FROZEN) or "live" in self._noted:
+            return
+        if not self.original(path) and self._may_be_edited(os.path.abspath(path)):
+            self._note(
+                "live",
+                f"{os.path.abspath(path)} is not frozen with the run, so an edit to it reaches the trials that follow. "
+                "To freeze it, name it or its folder in the option include.",
+            )
+
+    def _may_be_edited(self, path: str) -> bool:
+        """Whether this is someone's source, and neither a library's nor what a program has generated."""
+        temporary = os.path.join(os.environ.get("TMPDIR", "/tmp"), "")
+        is_cached = "/." in path or "/torchinductor" in path
+        if is_cached or (path.startswith(temporary) and not self._directory.startswith(temporary)):
+            return False
+        try:
+            above = [entry for entry in sys.path if entry and path.startswith(os.path.join(entry, ""))]
+            installed = any(name.endswith(".dist-info") for entry in above for name in os.listdir(entry))
+            return not installed and os.stat(path).st_mtime < self._started
+        except (OSError, TypeError):
+            return False
+
+    def _frozen_folder(self, entry: Any) -> str | None:
+        """The submitter's path of this entry of `sys.path` or of a `__path__`, if frozen files lie below it."""
+        if not isinstance(entry, str) or "-packages" in entry:
+            return None
+        for resolve in (os.path.realpath,) if os.pardir in entry else (os.path.abspath, os.path.realpath):
+            folder = self._outside_copy(resolve(entry))
+            if os.path.isdir(self.root + folder):
+                return folder
+        return None
+
+    def _path_hook(self, entry: str) -> Any:
+        # Python itself asks about its script, to see whether that is a zip file, just before it reads it.
+        if sys._getframe().f_back is None and os.path.abspath(entry) == os.path.abspath(sys.argv[0]):
+            copy = self.copy_for(entry)
+            if copy and not same_content(entry, copy):
+                return _EditedScript(entry)
+            if entry.endswith(".py"):
+                self._note_live(entry)
+        if folder := self._frozen_folder(entry):
+            return _Finder(self, entry, folder)
+        raise ImportError(entry)
+
+    def spec(self, name: str, path: str, is_package: bool) -> machinery.ModuleSpec:
+        """For the frozen module that the program knows by `path`."""
+        from importlib.util import spec_from_file_location
+
+        loader: Any = self.loader(name, path)
+        if path.endswith(".so"):
+            copy = self.copy_for(path) or path
+            path = path if same_content(path, copy) else copy  # the real one finds the libraries beside it
+            loader = machinery.ExtensionFileLoader(name, path)
+        inside = [os.path.dirname(path)] if is_package else None
+        return spec_from_file_location(name, path, loader=loader, submodule_search_locations=inside)  # type: ignore[return-value]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
+        """Supply an editable package where it is not installed, or where another host has it in another version."""
+        if name not in self._packages or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            found = next(filter(None, specs), None)
+        finally:
+            self._finding.discard(name)
+        if found and (self._submitted_here or self.original(found.origin)):
+            return found
+        place = self._packages[name]
+        shown = place if self.at_home and os.path.lexists(place) else self.root + place
+        if place in self._files:
+            return self.spec(name, shown, os.path.basename(place).startswith("__init__."))
+        return _namespace(name, shown)
+
+
+def _namespace(name: str, folder: str) -> machinery.ModuleSpec:
+    spec = machinery.ModuleSpec(name, None)
+    spec.submodule_search_locations = [folder]
+    return spec
+
+
+class _Finder(machinery.FileFinder):
+    """Finds a folder's modules as they were at submission, and then those that it has besides."""
+
+    def __init__(self, overlay: Overlay, entry: str, folder: str) -> None:
+        kinds: list[Any] = [
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        ]
+        super().__init__(entry, *kinds)
+        self._overlay, self._copies = overlay, machinery.FileFinder(overlay.root + folder, *kinds)
+        self._only_frozen = overlay.at_home and entry.startswith(overlay.root)
+        self._shown = folder if self._only_frozen else self.path
+
+    def find_spec(self, fullname: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+        frozen = self._copies.find_spec(fullname)
+        if frozen and frozen.origin:
+            path = os.path.join(self._shown, os.path.relpath(frozen.origin, self._copies.path))
+            if self._overlay.copy_for(frozen.origin) or os.path.lexists(path):
+                return self._overlay.spec(fullname, path, frozen.submodule_search_locations is not None)
+            frozen = None  # the program has deleted it
+        live = None if self._only_frozen else super().find_spec(fullname, target)
+        return live or (frozen and _namespace(fullname, os.path.join(self._shown, fullname.rpartition(".")[2])))
+
+
+class _EditedScript:
+    """Passes for a zip file, whose `__main__` Python then runs in place of the script. That runs the frozen one."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+        return machinery.ModuleSpec(name, self) if name == "__main__" else None  # type: ignore[arg-type]
+
+    def get_code(self, name: str) -> CodeType:
+        return compile("__loader__.run(globals())", "<frozen script>", "exec")
+
+    def run(self, namespace: dict[str, Any]) -> None:
+        del sys.path_importer_cache[self._path]
+        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [os.path.dirname(os.path.realpath(self._path))]
+        loader = machinery.SourceFileLoader("__main__", self._path)
+        namespace.update(__file__=self._path, __loader__=loader, __spec__=None, __package__=None, __cached__=None)
+        exec(loader.get_code("__main__"), namespace)  # type: ignore[arg-type]
