@@ -55,12 +55,20 @@ class Checkpoint(Record):
     infeasible: bool = False
 
 
+class Doubt(msgspec.Struct, frozen=True):
+    """A trial has failed on a worker where none has got further, so the fault may be the worker's."""
+
+    worker: str
+    reports: int  # that it had made
+
+
 class Need(Record):
     """What an interrupted trial has learnt about where it must go on."""
 
     alone: bool = False
     more_than_mib: int = 0
     folder: bool = False
+    doubt: Doubt | None = None
 
 
 class Source(Record):
@@ -129,6 +137,8 @@ class RunRecord(Record, kw_only=True):
     total_trials: int | None = None
     n_jobs: int | None = None
     timeout: float | None = None
+    sampler: str = ""  # these two are origins, as in store/lua/shared.lua
+    pruner: str = ""
     maximize: bool = False
     target: str = ""  # this and `best` as text, since Lua would round them
     patience: int | None = None
@@ -154,6 +164,8 @@ class RunRecord(Record, kw_only=True):
     ended: bool = False
     attempts: int = 0
     finished: int = 0
+    failed: int = 0
+    strikes: dict[str, int] = {}  # by worker: failures there that no other worker has borne out
     acknowledged: int = 0
     best: str = ""  # the study's, kept up only for `target` and `patience`
     version: str = ""  # names the last decisions of its scheduler that were applied
@@ -259,6 +271,17 @@ class Usage(Record):
     holds_run: bool = False
 
 
+class Track(Record):
+    """How a run's trials have fared on one worker."""
+
+    reports: int = 0  # the most that one has made. A complete trial counts as COMPLETED
+    failed_at: int | None = None  # the reports of the last one that failed
+    error: str = ""
+
+
+COMPLETED = 10**9
+
+
 class Decline(Record):
     reason: str
     hopeless: bool = False  # the run's own fault: waiting will not help
@@ -289,6 +312,7 @@ class Worker(Record, kw_only=True):
     problem: str = ""  # why it has no GPUs, where it should have some
     leaving: bool = False
     declined: dict[str, Decline] = {}
+    tracks: dict[str, Track] = {}  # by run
     unseen_folders: list[str] = []  # runs whose folder it cannot see
     usage: dict[str, Usage] = {}
 
@@ -303,5 +327,6 @@ class PoolSnapshot(Record, kw_only=True):
     runs: list[RunRecord] = []
     attempts: list[Attempt] = []
     expired: list[str] = []  # workers whose lease has run out
+    silent: list[str] = []  # those, and workers whose lease would have, had the clock not stood still
     drained: list[str] = []  # NAME or NAME:GPU
     set_aside: list[str] = []  # a sentence for each record that cannot be read, other than a run

@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.client.status import Status, describe_request, goal
 from tunequeue.model import RunRecord
-from tunequeue.policy import packing
+from tunequeue.policy import doubts, packing
 from tunequeue.policy.demand import CLOSED, serves
 from tunequeue.util.text import assignments, count, duration, gib, plain, short, trials_on
 
@@ -123,8 +123,9 @@ class Progress:
         params = f" ({assignments(trial.params)})" if trial.params else ""
         if error := trial.user_attrs.get("tunequeue:error"):
             message = trial.system_attrs.get("tunequeue:error_message", error)
+            worker = trial.user_attrs.get("tunequeue:worker")
             traceback = error.removeprefix(message.strip()).strip("\n")
-            self.say(f"Trial {trial.number} failed{params}: {message}")
+            self.say(f"Trial {trial.number} failed{params}: {message}{f' [on worker {worker}]' if worker else ''}")
             frames = "".join(line for line in traceback.splitlines() if line.startswith("  File"))
             if frames and frames not in self._tracebacks and len(self._tracebacks) < _TRACEBACKS_SHOWN:
                 self._tracebacks.add(frames)
@@ -144,6 +145,9 @@ class Progress:
                 self._card_mib = min(self._card_mib or gpu["memory_mib"], gpu["memory_mib"] or self._card_mib)
                 if gpu["fault"]:
                     self._say_once(f"GPU {gpu['index']} of {worker['name']} is set aside: {gpu['fault']}.")
+        for record in status.pool.workers:
+            if doubts.is_struck_out(record, run):
+                self._say_once(f"Worker {record.name} declines the run: {doubts.why_declined(record, run)}.")
         if self._first_start is None and any(a.run == run.id and a.number is not None for a in status.pool.attempts):
             self._first_start = time.monotonic()
 

@@ -2,8 +2,11 @@
 
 from typing import Any, Literal, cast
 
+import msgspec
+
 from tunequeue.errors import Unavailable
 from tunequeue.model import Attempt, Card, PoolSnapshot, RunRecord, Usage, Worker
+from tunequeue.policy import doubts
 from tunequeue.policy.placement import Plan, plan
 from tunequeue.policy.reasons import Reason
 from tunequeue.store import ops
@@ -45,7 +48,7 @@ class Status:
     def __init__(self, store: Store) -> None:
         self.trouble, self._store = "", store
         self.pool: PoolSnapshot = ops.snapshot(store)
-        self._plan: Plan = plan(self.pool)
+        self._plan: Plan = plan(msgspec.structs.replace(self.pool, expired=self.pool.silent))
         self._runs = {run.id: run for run in self.pool.runs}
         self._usage = {id: usage for worker in self.pool.workers for id, usage in worker.usage.items()}
         if self._runs:
@@ -58,6 +61,10 @@ class Status:
         """Why the run has no more trials running than it has."""
         if self.trouble:
             return Reason(f"held: {self.trouble}", notable=True)
+        lost = sorted({worker.name for worker in self.pool.workers if worker.id in self.pool.silent})
+        if lost and len(self.pool.silent) == len(self.pool.workers):
+            advice = "its trials go on when a worker joins or comes back"
+            return Reason(f"every worker is lost ({', '.join(lost[:4])}); {advice}", notable=True)
         if any(start.run == run_id for start in self._plan.starts):
             return Reason("starting trials")
         return self._plan.reasons.get(run_id, Reason(""))
@@ -89,7 +96,7 @@ class Status:
 
     def worker(self, worker: Worker) -> dict[str, Any]:
         own = [attempt for attempt in self.pool.attempts if attempt.worker == worker.id]
-        states = {"lost": worker.id in self.pool.expired, "leaving": worker.leaving}
+        states = {"lost": worker.id in self.pool.silent, "leaving": worker.leaving}
         states |= {"drained": worker.name in self.pool.drained, "ready": True}
         return {
             "name": worker.name,
@@ -99,7 +106,7 @@ class Status:
             "python": worker.python,
             "labels": worker.labels,
             "problem": worker.problem or None,
-            "declined": {self._runs[id].study_name: d.reason for id, d in worker.declined.items() if id in self._runs},
+            "declined": {run.study_name: why for run in self.pool.runs if (why := doubts.why_declined(worker, run))},
             "cpu_slots": worker.cpu_slots,
             "cpu_trials": [self._trial(attempt) for attempt in own if not attempt.cards],
             "gpus": [self._card(worker, card, own) for card in worker.cards],
@@ -107,7 +114,7 @@ class Status:
 
     def _card(self, worker: Worker, card: Card, attempts: list[Attempt]) -> dict[str, Any]:
         trials = [self._trial(attempt) for attempt in attempts if card.uuid in attempt.cards]
-        usual = "its worker is lost" if worker.id in self.pool.expired else "a trial is about to start"
+        usual = "its worker is lost" if worker.id in self.pool.silent else "a trial is about to start"
         return {
             "index": card.label,
             "uuid": card.uuid,

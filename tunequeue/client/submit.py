@@ -79,8 +79,7 @@ class Submission:
         if run.target or run.patience:
             with contextlib.suppress(ValueError):  # it has no best yet
                 run.best = repr(self._study.best_value)
-        for shared in self._study._shared:
-            shared.offer()
+        run.sampler, run.pruner = (shared.offer() for shared in self._study._shared)
         if self.worker:
             self.worker.ensure()
         if not self._record.id:

@@ -129,7 +129,7 @@ class Waiter:
             self._told.add(trial.number)
             progress.trial_finished(trial)
             if self._callbacks:
-                with study._changing_strategy():
+                with study._changing_strategy(self._handle.record.id):
                     for callback in self._callbacks:
                         callback(study, copy.deepcopy(trial))
 
@@ -166,8 +166,14 @@ class Waiter:
     def _failure(self, run: RunRecord) -> BaseException:
         ending = ops.latest_failure(self._handle.store, run)
         error = exceptions.unpack(ending.error, f"A trial failed: {ending.message}", ending.traceback)
-        in_a_row = run.finished >= run.max_failures
-        cause = f"{run.max_failures} trials failed in a row" if in_a_row else "All of the run's trials failed"
+        if run.failed >= run.max_failures:
+            cause = f"{run.max_failures} trials failed in a row"
+        elif run.failed == run.finished:
+            cause = "All of the run's trials failed"
+        else:
+            cause = "No trial was left that could complete"
+        if ending.worker:
+            cause += f", the last on worker {ending.worker}"
         if isinstance(error, TrialError):
             error.halt = cause
         error.add_note(f"{cause}{', so the run is paused' if run.paused else ''}. `tunequeue logs` shows their output.")

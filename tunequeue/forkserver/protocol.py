@@ -64,7 +64,7 @@ class Claimed(_Message):
 
 
 class Reported(_Message):
-    pass
+    reports: int  # that the trial has made so far
 
 
 class Waiting(_Message):

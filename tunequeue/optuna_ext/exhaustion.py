@@ -28,11 +28,11 @@ def shortage(study: optuna.Study) -> Literal["exhausted", "deferred"] | None:
     trials = study.get_trials(deepcopy=False)
     if isinstance(sampler, GridSampler):
         cells = {private.grid_cell(sampler, trial) for trial in trials} - {None}
-        about_to_choose = sum(
-            not trial.state.is_finished() and not {"grid_id", "fixed_params"} & trial.system_attrs.keys()
-            for trial in trials
-        )
-        return "exhausted" if len(cells) + about_to_choose >= private.grid_size(sampler) else None
+        undecided = [t for t in trials if not t.params and not {"grid_id", "fixed_params"} & t.system_attrs.keys()]
+        left = private.grid_size(sampler) - len(cells) - sum(t.state == TrialState.WAITING for t in undecided)
+        # One that is running may be another sampler's, and then takes no cell.
+        running = sum(t.state == TrialState.RUNNING and "tunequeue:code" in t.user_attrs for t in undecided)
+        return None if left > running else "deferred" if left > 0 else "exhausted"
     begun = [trial for trial in trials if trial.state != TrialState.WAITING]
     if private.unexplored_branches(begun, needs.fixed) > 0:
         return None

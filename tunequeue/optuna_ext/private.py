@@ -81,6 +81,10 @@ def last_report(trial: optuna.Trial) -> tuple[int, float]:
     return max(trial._cached_frozen_trial.intermediate_values.items(), default=(-1, math.nan))
 
 
+def report_count(trial: optuna.Trial) -> int:
+    return len(trial._cached_frozen_trial.intermediate_values)
+
+
 def grid_size(sampler: GridSampler) -> int:
     return len(sampler._all_grids)
 

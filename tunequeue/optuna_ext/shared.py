@@ -1,4 +1,4 @@
-"""A study's one sampler, or its one pruner, which any number of processes use under its lock."""
+"""A sampler or a pruner, which any number of processes use under its lock."""
 
 import contextlib
 import hashlib
@@ -24,9 +24,10 @@ class SharedObject:
         self, what: Literal["sampler", "pruner"], store: Store, study_id: int, study: object, default: Callable[[], Any]
     ) -> None:
         self.attempt: str | None = None  # within a trial: fences the lock, and nothing is offered
+        self.run: str | None = None  # within a callback: the run that is to follow a change
         self.on_wait: Callable[[str], None] = lambda reason: None
         self.meanwhile: Callable[[], object] = lambda: None  # in a long wait, so that less is left to do under the lock
-        self._what, self._store, self._study, self._default = what, store, study, default
+        self._store, self._study, self._default = store, study, default
         self._name = studies.SharedName(study_id, what)
         self._value: Any = None
         self._code, self._code_id = strategy.Code(), ""
@@ -46,23 +47,25 @@ class SharedObject:
     def replace(self, value: Any) -> None:
         self._value, self._state = value, b""
 
-    def offer(self, with_code: bool = True) -> None:
-        """Make ours the study's, unless it is unchanged since we last met, or is what the study began from.
+    def offer(self, only_if_changed: bool = False) -> str:
+        """Make ours the study's latest, and return its origin. One that this script has changed gets a new origin.
 
-        `with_code` also sends the script's functions that it uses, whose globals may have changed.
+        This also sends the script's functions that it uses, whose globals may have changed.
         """
         with self.lock:
             code = strategy.Code()
-            state = strategy.dump_state(self._what, self.value, code, self._study, grow=True)
-            origin = None if state == self._state else _digest(state)
-            if origin is None and code.items == self._code.items and not (with_code and code.items):
-                return
-            pickled_code = code.dumps(self._what)
+            state = strategy.dump_state(self._name.what, self.value, code, self._study, grow=True)
+            origin = self._name.origin if state == self._state else None
+            if origin is not None and only_if_changed and code.items == self._code.items:
+                return origin
+            origin = _digest(state) if origin is None else origin
+            pickled_code, self._name = code.dumps(self._name.what), self._name._replace(origin=origin)
             self._code, self._code_id, self._state, self._version = code, _digest(pickled_code), state, ""
             try:
-                studies.offer(self._store, self._name, state, origin, pickled_code, self._code_id)
+                studies.offer(self._store, self._name, state, pickled_code, self._code_id, self.run)
             except Refused:
                 raise KeyError("This study has been deleted. Create it again.") from None
+            return origin
 
     def refresh(self) -> None:
         with self.lock:
@@ -87,7 +90,7 @@ class SharedObject:
                 self._acquire_or_offer(holder)
             except BaseException:
                 with contextlib.suppress(Exception):
-                    studies.release(self._store.no_retry(), self._name, holder, None, "")
+                    studies.release(self._store.no_retry(), self._name, holder, self.attempt, "")
                 raise
             self._holding = True
             try:
@@ -98,13 +101,12 @@ class SharedObject:
 
     def _acquire_or_offer(self, holder: str | None) -> None:
         if not self.attempt:
-            self.offer(with_code=False)
+            self.offer(only_if_changed=True)
         try:
             self._acquire(holder)
         except Refused:  # Redis has lost it
             if self.attempt:
-                raise Preempted(f"the study's {self._what} is missing") from None
-            self._state = b""
+                raise Preempted(f"the study's {self._name.what} is missing") from None
             self.offer()
             self._acquire(holder)
 
@@ -126,9 +128,10 @@ class SharedObject:
                 self.meanwhile()
             if not freed and not waited:
                 waited = True
-                self.on_wait(f"waiting for the {self._what}, which another trial is using")
+                self.on_wait(f"waiting for the {self._name.what}, which another trial is using")
         if waited:
             self.on_wait("")
+        self._name = self._name._replace(origin=got.origin)
         if got.version != self._version:
             self._load(got.state, got.code)
             self._version, self._code_id = got.version, got.code_id
@@ -142,8 +145,8 @@ class SharedObject:
             if self.attempt:
                 raise
             raise ShippingError(
-                f"The {self._what} stored with this study cannot be loaded here: {error}. "
-                f"Give {self._what}= to load_study, or load the study where its code can be imported."
+                f"The {self._name.what} stored with this study cannot be loaded here: {error}. "
+                f"Give {self._name.what}= to load_study, or load the study where its code can be imported."
             ) from error
         if not self.attempt and type(value) is type(self._value) and hasattr(value, "__dict__"):
             vars(self._value).update(vars(value))  # the script may hold the object that it gave us
@@ -152,7 +155,7 @@ class SharedObject:
         self._state = state if self.attempt else self._dump()
 
     def _dump(self) -> bytes:
-        return strategy.dump_state(self._what, self._value, self._code, self._study)
+        return strategy.dump_state(self._name.what, self._value, self._code, self._study)
 
     def _release(self, holder: str) -> None:
         changed = b""

@@ -27,13 +27,18 @@ class SharedStudy(optuna.Study):
         self._shared = self._sampler, self._pruner
 
     @contextlib.contextmanager
-    def _changing_strategy(self) -> Iterator[None]:
-        """Within this, the caller has the sampler and pruner as they are now, and its changes reach the trials."""
+    def _changing_strategy(self, run_id: str) -> Iterator[None]:
+        """Within this, the caller has the sampler and pruner as they are now, and its changes reach the run."""
         for shared in self._shared:
             shared.catch_up()
-        yield
-        for shared in self._shared:
-            shared.offer(with_code=False)
+            shared.run = run_id
+        try:
+            yield
+            for shared in self._shared:
+                shared.offer(only_if_changed=True)
+        finally:
+            for shared in self._shared:
+                shared.run = None
 
     @property
     def sampler(self) -> BaseSampler:

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from tunequeue.model import PoolSnapshot, RunRecord, Worker
+from tunequeue.policy import doubts
 from tunequeue.policy.fit import Device, has_labels
 from tunequeue.util.text import count
 
@@ -76,6 +77,8 @@ def demand(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
     ]
     if run.idle_reason and len(ready) == len(run.ready):
         limits.insert(0, Demand([], 0, run.idle_reason))
+    if run.more_ready and run.ready:
+        limits.append(Demand([], 0, "its interrupted trials go first"))
     if run.gated and run.acknowledged < run.finished:
         limits.append(Demand([], 0, "waiting for the script's callbacks"))
     if pool.now < run.hold_until:
@@ -92,7 +95,11 @@ def gpus_wanted(worker: Worker, pool: PoolSnapshot) -> tuple[bool, int]:
             card.memory_mib >= run.gpu_memory_mib and has_labels(Device(worker, card), run.where)
             for card in worker.cards
         )
-        if serves(worker, run) and 0 < math.ceil(cards / run.processes) <= suitable and run.id not in worker.declined:
+        if (
+            serves(worker, run)
+            and 0 < math.ceil(cards / run.processes) <= suitable
+            and not doubts.why_declined(worker, run)
+        ):
             active = True
             wanted = demand(run, pool, under_way[run.study])
             arriving = any(

@@ -92,6 +92,10 @@ def meeting_address(roster: list[RankInfo], nodes: int) -> str:
     return first.address or next(found, LOOPBACK if all(rank.host == first.host for rank in roster) else first.host)
 
 
+def is_echo(ending: Ending) -> bool:
+    return _ECHO.search(ending.message) is not None
+
+
 def weight(ending: Ending, rank: int) -> int:
     """Of a gang's endings the heaviest counts, and of those the first. Any above 0 ends the other ranks."""
     match ending.kind:
@@ -99,7 +103,7 @@ def weight(ending: Ending, rank: int) -> int:
             return 4 if rank == 0 else 0
         case "released":
             return 1
-        case "error" | "caught" if _ECHO.search(ending.message):
+        case "error" | "caught" if is_echo(ending):
             return 2
         case "pruned":
             return 7 if rank == 0 else 3

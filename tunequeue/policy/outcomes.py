@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from tunequeue.model import Attempt, Need, Record, Result, TrialRecord
+from tunequeue.model import Attempt, Doubt, Need, Record, Result, TrialRecord
 
 MOST_LOSSES = 3
 _MOST_CRASHES = 2
@@ -75,10 +75,13 @@ class Ending(Record):
     hopeless: bool = False  # of a decline
     mark: tuple[int, str] | None = None  # how far the journal must reach for the result to stand
     gpu_mib: int = 0
+    reports: int = 0
+    worker: str = ""  # by name
 
 
 class Circumstances(Record):
     trial: TrialRecord | None = None
+    doubt: Doubt | None = None  # if a failure may be the worker's, and another worker could show that
     crowd: int = 1  # the most trials that were on its card at once
     had_neighbour: bool = False
     card_mib: int = 0
@@ -86,7 +89,7 @@ class Circumstances(Record):
 
 
 class Verdict(Record):
-    """With no `state`, the trial goes on."""
+    """With no `state`, the trial goes on. With a `doubt`, its failure does not stand yet."""
 
     state: Result | None = None
     outcome: str = ""
@@ -95,6 +98,7 @@ class Verdict(Record):
     need: Need | None = None
     count: Literal["", "crashes", "losses", "overflows"] = ""
     crowd_limit: int | None = None
+    doubt: Doubt | None = None
 
 
 def classify_error(descriptions: list[str], on_gpu: bool) -> EndingKind:
@@ -120,13 +124,15 @@ def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
         case "pruned":
             return Verdict("PRUNED", "pruned")
         case "caught":
-            return Verdict("FAIL", "error", "", ending.message)
-        case "error" | "timeout":
-            return Verdict("FAIL", ending.kind, "always", ending.message)
+            return Verdict("FAIL", "error", "", ending.message, doubt=seen.doubt)
+        case "error":
+            return Verdict("FAIL", "error", "always", ending.message, doubt=seen.doubt)
+        case "timeout":
+            return Verdict("FAIL", "timeout", "always", ending.message)
         case "crashed":
             if crashes + 1 < _MOST_CRASHES:
                 return Verdict(count="crashes")
-            return Verdict("FAIL", "crashed", "always", f"{ending.message}, for the second time")
+            return Verdict("FAIL", "crashed", "always", f"{ending.message}, for the second time", doubt=seen.doubt)
         case "lost" | "gpu_fault":
             if losses + 1 < MOST_LOSSES:
                 return Verdict(count="losses")

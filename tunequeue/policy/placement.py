@@ -5,11 +5,11 @@ The dispatcher acts on the plan, and `status` prints the same plan's reasons.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tunequeue.model import GpuRequest, Need, PoolSnapshot, RunRecord, Usage
-from tunequeue.policy import fit, reasons
+from tunequeue.model import Doubt, GpuRequest, Need, PoolSnapshot, RunRecord, Usage
+from tunequeue.policy import doubts, fit, reasons
 from tunequeue.policy.demand import demand, left_of_total, promised, serves
 from tunequeue.policy.fit import Allocation, Device, Obstacle, Request, Severity
 from tunequeue.policy.gangs import arrangements
@@ -40,6 +40,7 @@ class Plan:
     preempt: set[str] = field(default_factory=set)  # attempts that give up their slots at their next save
     reasons: dict[str, Reason] = field(default_factory=dict)  # by run
     idle: dict[tuple[str, str], str] = field(default_factory=dict)  # by worker and card
+    failures: list[tuple[str, int]] = field(default_factory=list)  # in doubt no longer, by run and trial
     partial: bool = False  # more can start in the next round
 
 
@@ -162,7 +163,24 @@ class _Planner:
                     self._reserve(backlog, request, obstacles)
         if explain:
             self._explain_idle()
+        for backlog in self._backlogs.values():
+            self._settle_doubts(backlog)
         return self._plan
+
+    def _settle_doubts(self, backlog: _Backlog) -> None:
+        run, standing = backlog.run, dict[Doubt, bool]()
+        starts = [start for start in self._plan.starts if start.run == run.id]
+        for number, need in run.ready.items():
+            if not need.doubt or self._plan.partial or any(start.number == number for start in starts):
+                continue
+            if need.doubt not in standing:
+                request = replace(backlog.fresh_request, need=need)
+                usable = self._within_reach(self._obstacles(request))
+                able = {device.worker.id for device in usable} if arrangements(usable, request) else set()
+                busy = {a.worker for a in self._pool.attempts if a.run == run.id} | {start.worker for start in starts}
+                standing[need.doubt] = doubts.stands(need.doubt, run, self._pool.workers, able, busy)
+            if standing[need.doubt]:
+                self._plan.failures.append((run.id, number))
 
     def _has_fresh(self, backlog: _Backlog) -> bool:
         return backlog.fresh > 0 and (
@@ -247,9 +265,9 @@ class _Planner:
         """Spread out, unless a run of whole-GPU trials is waiting: then leave cards empty for it."""
         sign = -1 if tight and request.cards else 1
 
-        def preference(device: Device) -> tuple[bool, float, int]:
-            card = device.card
-            return bool(card and card.neighbour), sign * device.load, -card.memory_mib if card else 0
+        def preference(device: Device) -> tuple[bool, bool, float, int]:
+            card, is_suspect = device.card, doubts.is_suspect(device.worker, request.run)
+            return is_suspect, bool(card and card.neighbour), sign * device.load, -card.memory_mib if card else 0
 
         return next(iter(arrangements(sorted(usable, key=preference), request, lambda s: _free_slots(s, request))), [])
 

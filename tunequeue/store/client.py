@@ -26,7 +26,7 @@ log = logging.getLogger("tunequeue")
 
 ACL_RULES = "~tunequeue:* ~rq:* &tunequeue:* +@all -@dangerous +info"
 _OLDEST_REDIS = (6, 2)
-_LUA_FILES = "records entries trials studies shared runs schedule gangs attempts workers outputs migrate main"
+_LUA_FILES = "records entries trials shared studies runs schedule gangs attempts workers outputs migrate main"
 _PIECE_BYTES = 2**20  # each piece gets its own socket timeout, so a slow network can still carry a large value
 
 

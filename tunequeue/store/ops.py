@@ -159,6 +159,10 @@ def trial_of(store: Store, attempt_id: str) -> TrialRecord | None:
     return next(iter(decoding.each(store.call("trial_of", attempt=attempt_id).raw, TrialRecord)), None)
 
 
+def confirm_failure(store: Store, run_id: str, number: int) -> None:
+    store.call("confirm_failure", run=run_id, number=number)
+
+
 def pause_trial(store: Store, attempt: Attempt, steps: int, value: str) -> PauseStatus:
     try:
         reply = store.call("pause_trial", attempt=attempt.id, number=attempt.number, steps=steps, value=value)
@@ -201,6 +205,10 @@ def dispatch(
     return [attempt for attempt, _ in starts if attempt.id in made]
 
 
+def revoke(store: Store, attempt_id: str) -> None:
+    store.call("revoke", attempt=attempt_id)
+
+
 def join_gang(store: Store, attempt: Attempt, own: RankInfo) -> list[RankInfo]:
     """The gang's roster by rank, or nothing while some have yet to come."""
     try:
@@ -237,6 +245,7 @@ def finish(store: Store, attempt: Attempt, ending: Ending, verdict: Verdict, usa
     if verdict.explanation:
         ending = msgspec.structs.replace(ending, message=verdict.explanation)
         verdict = msgspec.structs.replace(verdict, explanation=ending.message[:_LONGEST_ERROR])
+        attrs["worker"] = ending.worker
         attrs["error"] = f"{verdict.explanation}\n\n{ending.traceback[-_LONGEST_ERROR:]}".strip()
     telling = usage.warm or ending.kind in ("complete", "pruned")
     with contextlib.suppress(Refused):

@@ -14,7 +14,7 @@ def reconcile(store: Store, pool: PoolSnapshot | None = None) -> PoolSnapshot:
     Returns the pool as it is afterwards: the same object if there was nothing to do.
     """
     pool = pool or ops.snapshot(store)
-    for step in (_remove_lost_workers, _finish_orphans, _end_runs):
+    for step in (_remove_lost_workers, _revoke_ended, _finish_orphans, _end_runs):
         if step(store, pool):
             pool = ops.snapshot(store)
     return pool
@@ -35,10 +35,19 @@ def _remove_lost_workers(store: Store, pool: PoolSnapshot) -> bool:
     return acted
 
 
+def _revoke_ended(store: Store, pool: PoolSnapshot) -> bool:
+    """With no worker left the pool's clock stands still, and a run that was stopped must end all the same."""
+    ended = [a for a in pool.attempts if (a.stopped or a.kill_at is not None) and a.worker in pool.silent]
+    for attempt in ended:
+        ops.revoke(store, attempt.id)
+    return bool(ended)
+
+
 def _finish_orphans(store: Store, pool: PoolSnapshot) -> bool:
     orphans = [attempt for attempt in pool.attempts if attempt.orphaned]
     for attempt in orphans:
         ending = Ending("lost", "its worker was lost") if attempt.revoked == "lost" else Ending("interrupted")
+        ending.worker = attempt.worker
         seen = Circumstances(trial=ops.trial_of(store, attempt.id))
         ops.finish(store, attempt, ending, judge(ending, attempt, seen))
     return bool(orphans)

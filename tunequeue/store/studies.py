@@ -31,10 +31,12 @@ class Tail(Record):
 class SharedName(NamedTuple):
     study: int
     what: Literal["sampler", "pruner"]
+    origin: str | None = None  # None: the one last offered
 
 
 class Acquired(Record):
     wait_on: str = ""  # the list that wakes a waiter, if another has the lock
+    origin: str = ""
     version: str = ""
     code_id: str = ""
     state: bytes = b""  # these two only where they differ from what the caller has
@@ -61,9 +63,9 @@ def fetch_entries(store: Store, key: str, first: int, last: int) -> list[bytes]:
     return cast(list[bytes], store.with_retry(lambda: store.client.lrange(key, first, last)))
 
 
-def offer(store: Store, name: SharedName, state: bytes, origin: str | None, code: bytes, code_id: str) -> None:
+def offer(store: Store, name: SharedName, state: bytes, code: bytes, code_id: str, run: str | None) -> None:
     version = os.urandom(8).hex()
-    store.call("offer_shared", [state, code], origin=origin, code_id=code_id, version=version, **name._asdict())
+    store.call("offer_shared", [state, code], run=run, code_id=code_id, version=version, **name._asdict())
 
 
 def acquire(

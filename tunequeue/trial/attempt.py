@@ -57,6 +57,7 @@ class TrialAttempt:
                 return ending
             with context.running_as(self, runtime.attempt_scratch(self._attempt)):
                 ending = self._train(objective, catch)
+            ending.reports = private.report_count(self._trial)
             runtime.journal.flush()
         except BaseException as error:
             if self._attempt.number is None:
@@ -196,7 +197,7 @@ class TrialAttempt:
 
     def reporting(self, step: int) -> None:
         self._hooks.before_report(step)
-        self._show_life()
+        self._show_life(is_report=True)
 
     def decide(self, ask_pruner: Callable[[], bool]) -> bool:
         return self._hooks.should_prune(lambda: self._ask_and_advise(ask_pruner))
@@ -210,10 +211,10 @@ class TrialAttempt:
                     ops.steer(runtime.store.no_retry(), runtime.run.id, "note", topic="pruner", text=text)
         return decision
 
-    def _show_life(self) -> None:
+    def _show_life(self, is_report: bool = False) -> None:
         if time.monotonic() - self._last_report > _REPORT_INTERVAL:
             self._last_report = time.monotonic()
-            self._channel.send(Reported())
+            self._channel.send(Reported(private.report_count(self._trial) + is_report))
 
     def note(self, topic: str, text: str) -> None:
         """Put it in the trial's log, and have the run say it once."""

@@ -243,6 +243,7 @@ class Daemon:
         runs = {run.id: run for run in pool.runs if serves(self.record, run)}
         for id in self._live_runs.keys() - runs.keys():
             self.collector.add(self._live_runs.pop(id))
+        self.record.tracks = {id: track for id, track in self.record.tracks.items() if id in runs}
         self.record.unseen_folders = [id for id in self.record.unseen_folders if id in runs]
         for id in runs.keys() - self._live_runs.keys():
             if not (runs[id].set_aside or artifacts.find_folder(runs[id].folder)):

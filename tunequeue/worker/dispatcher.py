@@ -33,6 +33,10 @@ class Dispatcher:
             return None
         pool = reconcile(store, pool)
         planned, runs = plan(pool, explain=False), {run.id: run for run in pool.runs}
+        for run_id, number in planned.failures:
+            ops.confirm_failure(store, run_id, number)
+        if planned.failures:  # they may halt their run, so the next round plans anew
+            return True
         self._drivers = {id: driver for id, driver in self._drivers.items() if id in runs}
         firsts = [(place, start) for place, start in enumerate(planned.starts) if start.rank == 0]
         chosen = [planned.starts[place : place + runs[start.run].processes] for place, start in firsts]

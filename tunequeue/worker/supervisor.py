@@ -12,8 +12,8 @@ import msgspec
 
 from tunequeue.forkserver import protocol
 from tunequeue.forkserver.handle import ForkServerHandle, TrialProcess, describe_exit
-from tunequeue.model import Attempt, PoolSnapshot, RunRecord, Usage, Worker
-from tunequeue.policy import fit
+from tunequeue.model import COMPLETED, Attempt, Doubt, PoolSnapshot, RunRecord, Track, Usage, Worker
+from tunequeue.policy import doubts, fit, gangs
 from tunequeue.policy.demand import serves
 from tunequeue.policy.outcomes import Circumstances, Ending, judge
 from tunequeue.store import logs, ops
@@ -33,6 +33,7 @@ _DEATH_SECONDS = 20  # after a kill; beyond it, the fork server is no longer doi
 _STACK_SECONDS = 1
 _UNUSED_GPU_SECONDS = 3  # a shorter trial may have used its GPU between two readings
 _ORDINARY = ("complete", "pruned", "error", "caught", "timeout", "interrupted", "released")
+_FAILURES = ("error", "caught", "crashed")
 
 
 class Services(Protocol):
@@ -67,6 +68,7 @@ class AttemptSupervisor:
         self._woken = asyncio.Event()
         self._watchdog = watchdog.Watchdog(run, self.usage, limited=attempt.index == 0)
         self._overdue = ""
+        self._track, self._reports = daemon.record.tracks.setdefault(run.id, Track()), 0
         self._sending: asyncio.Task[None] | None = None
         self.task = asyncio.create_task(self._execute())
 
@@ -159,7 +161,8 @@ class AttemptSupervisor:
             case protocol.Claimed(number, spent):
                 self.attempt.number, self._began = number, time.monotonic()
                 self._watchdog.begin_trial(spent)
-            case protocol.Reported():
+            case protocol.Reported(reports):
+                self._reports, self._track.reports = reports, max(self._track.reports, reports)
                 self._watchdog.reported()
             case protocol.Waiting(reason, holds_run):
                 self.usage.doing, self.usage.holds_run = reason, holds_run
@@ -234,7 +237,7 @@ class AttemptSupervisor:
         """Hold a GPU's or this worker's fault against it, judge the ending, and free the slot."""
         daemon, attempt, usage = self._daemon, self.attempt, self.usage
         usage.gpu_mib = max(usage.gpu_mib, ending.gpu_mib)
-        if attempt.cards and ending.kind in ("error", "caught", "crashed"):
+        if attempt.cards and ending.kind in _FAILURES:
             await daemon.gpus.refresh(attempt.cards)
             if lost := [card for card in attempt.cards if daemon.gpus.is_lost(card)]:
                 ending = Ending("gpu_fault", daemon.gpus.card(lost[0]).fault)
@@ -243,22 +246,42 @@ class AttemptSupervisor:
                 daemon.gpus.blame(card, ending.message.splitlines()[0][:200])
         died = self._server if ending.kind == "lost" else self._process  # one fork server's death ends many
         daemon.runs.note_start(self.run, ending, attempt.number is not None, died)
-        if ending.kind in ("declined", "gpu_fault") or attempt.number is None:
+        ending.worker, ending.reports = daemon.record.name, max(ending.reports, self._reports)
+        is_news = self._keep_track(ending)
+        if is_news or ending.kind in ("declined", "gpu_fault") or attempt.number is None:
             await daemon.heartbeat()  # the dispatcher must hear why first, or it would send the same work again
         await self._add_notes(ending)
         if attempt.rank and ending.message:
             ending = msgspec.structs.replace(ending, message=f"rank {attempt.index}: {ending.message}")
 
-        verdict = judge(ending, attempt, Circumstances() if ending.kind in _ORDINARY else await self._circumstances())
+        verdict = judge(ending, attempt, await self._circumstances(ending))
         if await daemon.call(ops.finish, attempt, ending, verdict, usage):
             daemon.collector.add(self.run.study)
         if attempt.number is not None and (ending.message or not attempt.index):
-            what = verdict.outcome or f"goes on ({ending.kind})"
+            what = "is tried elsewhere" if verdict.doubt else verdict.outcome or f"goes on ({ending.kind})"
             detail = plain(f": {ending.message.splitlines()[0][:200]}" if ending.message else "")
             log.info("Trial %d of %r: %s%s", attempt.number, self.run.study_name, what, detail)
 
-    async def _circumstances(self) -> Circumstances:
+    def _keep_track(self, ending: Ending) -> bool:
+        """Note how far the run has got on this worker. Returns whether that is news to the dispatcher."""
+        track, before = self._track, (self._track.reports, self._track.failed_at)
+        track.reports = COMPLETED if ending.kind == "complete" else max(track.reports, ending.reports)
+        if self._may_be_ours(ending):
+            track.failed_at, track.error = ending.reports, ending.message.partition("\n")[0][:500]
+        return before != (track.reports, track.failed_at)
+
+    def _may_be_ours(self, ending: Ending) -> bool:
+        """Whether it is a trial's failure, at a point that none of the run's trials has got past on this worker."""
+        has_failed = ending.kind in _FAILURES and self.attempt.number is not None and not gangs.is_echo(ending)
+        return has_failed and ending.reports >= self._track.reports
+
+    async def _circumstances(self, ending: Ending) -> Circumstances:
+        doubt = Doubt(self.attempt.worker, ending.reports) if self._may_be_ours(ending) else None
+        if ending.kind in _ORDINARY and not doubt:
+            return Circumstances()
         pool, run = await self._daemon.call(ops.snapshot), self.run
+        if doubt and not any(serves(w, run) and doubts.may_get_further(w, run, doubt) for w in pool.workers):
+            doubt = None
         rivals = [
             card.memory_mib
             for worker in pool.workers
@@ -267,6 +290,7 @@ class AttemptSupervisor:
         ]
         return Circumstances(
             trial=await self._daemon.call(ops.trial_of, self.attempt.id),
+            doubt=doubt,
             crowd=self.crowd,
             had_neighbour=self.had_neighbour,
             card_mib=min((self._daemon.gpus.card(card).memory_mib for card in self.attempt.cards), default=0),

@@ -71,6 +71,12 @@ class PBT(Scheduler):
         sign = -1 if run.maximize else 1
         reached = run.target and any(sign * float(member.value) <= sign * float(run.target) for member in arrived)
         closed = run.closed or ("target" if reached else None)
+        if (
+            not members
+            and run.failed
+            and not any(t.run == run.id and t.result == "COMPLETE" for t in view.trials.values())
+        ):
+            return Decisions(close="failed")
         if not members or len(arrived) < len(members):
             # A parent stays paused until its children have copied its checkpoint, which its next save replaces.
             parents = {member.source.number for member in members if member.source}

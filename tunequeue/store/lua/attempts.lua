@@ -109,6 +109,26 @@ local function record_result(run, trial, args, error)
   end
 end
 
+-- Keeps a failure that may be the worker's, and makes the trial ready to run elsewhere. See policy/doubts.py.
+local function hold_failure(run, trial, need, args, error)
+  local worker = args.verdict.doubt.worker
+  call('HSET', trial_key(run.study, trial.number, 'failure'), 'args', cjson.encode(args), 'error', error)
+  run.strikes, trial.strikes = run.strikes or {}, trial.strikes or {}
+  run.strikes[worker], trial.strikes[worker] = (run.strikes[worker] or 0) + 1, (trial.strikes[worker] or 0) + 1
+  trial.need, need.doubt = need, args.verdict.doubt
+  set_state(run.study, trial, 'ready')
+end
+
+function ops.confirm_failure(args)
+  local run = edit(KEY.runs, args.run)
+  local trial = run and open_trial(run.study, args.number)
+  if not (trial and trial.run == run.id and trial.state == 'ready' and trial.need and trial.need.doubt) then return {} end
+  local failure = call('HMGET', trial_key(run.study, trial.number, 'failure'), 'args', 'error')
+  record_result(run, trial, cjson.decode(failure[1]), failure[2])
+  end_runs_that_are_over(run.study)
+  return {}
+end
+
 -- The one step in which a slot is freed and its trial finished, left paused, or made ready to go on.
 function ops.finish(args, raw)
   local attempt = peek(KEY.attempts, args.attempt)
@@ -132,8 +152,9 @@ function ops.finish(args, raw)
   if args.kind == 'exhausted' then close_run(run, 'exhausted') end
   if args.kind == 'deferred' then run.hold_until = now() + SAMPLER_HOLD end
   for _, what in ipairs({'sampler', 'pruner'}) do
-    local held = call('HMGET', study_key(study, what), 'holder', 'attempt')
-    if held[1] and held[2] == attempt.id then unlock(study_key(study, what)) end
+    local key = shared_key(study, what, run[what] or '')
+    local held = call('HMGET', key, 'holder', 'attempt')
+    if held[1] and held[2] == attempt.id then unlock(key) end
   end
 
   local trial = number and open_trial(study, number)
@@ -141,7 +162,11 @@ function ops.finish(args, raw)
     trial.attempt = nil
     -- A result does not stand if Redis has since lost the claim or the parameters that it rests on.
     local stands = args.number == number and (not args.mark or journal_reaches(study, args.mark[1], args.mark[2]))
-    if verdict.state and stands then
+    local need = verdict.need or attempt.need or {}
+    need.doubt = nil
+    if verdict.doubt and stands and not (attempt.stopped or trial.result or CUT_SHORT[run.closed]) then
+      hold_failure(run, trial, need, args, error)
+    elseif verdict.state and stands then
       record_result(run, trial, args, error)
     elseif trial.result then
       finish_as_decided(study, trial)
@@ -149,7 +174,7 @@ function ops.finish(args, raw)
       stop_trial(study, trial)
     else
       if verdict.count then trial[verdict.count] = (trial[verdict.count] or 0) + 1 end
-      trial.need = verdict.need or attempt.need
+      trial.need = need
       set_state(study, trial, trial.state == 'paused' and 'paused' or 'ready')
     end
   elseif not number then

@@ -1,5 +1,5 @@
 -- From format 1 to format 2. Format 1 kept a run's interrupted trials in the run, a population's state in fields
--- of its own, and the report that goes with a checkpoint in the name of its file.
+-- of its own, the report that goes with a checkpoint in the name of its file, and one sampler for all runs.
 
 local function migrate_trial(study, number, trial)
   local run, member = trial.run and peek(KEY.runs, trial.run), trial.member
@@ -28,7 +28,15 @@ local function migrate_study(study)
     local value = checkpoint and string.match(checkpoint.location.path, '_([^_]+)$')
     if value then checkpoint.value = ({nan = 'NaN', inf = 'Infinity', ['-inf'] = '-Infinity'})[value] or value end
   end
-  call('DEL', study_key(study, 'members'))
+  for _, what in ipairs({'sampler', 'pruner'}) do
+    local origin = call('HGET', study_key(study, what), 'origin')
+    if origin then
+      call('RENAME', study_key(study, what), shared_key(study, what, origin))
+      call('ZADD', study_key(study, what .. 's'), 0, origin)
+      for _, run in ipairs(where(KEY.runs, 'study', tonumber(study))) do run[what] = origin end
+    end
+  end
+  call('DEL', study_key(study, 'members'), study_key(study, 'sampler:free'), study_key(study, 'pruner:free'))
 end
 
 local function migrate_runs(key)
@@ -42,13 +50,11 @@ local function migrate_runs(key)
   end
 end
 
--- The workers that were heard from within their `lost_after`, in real time: the pool's clock may be standing still.
 local function live_workers(known_dead)
-  local live, standstill = {}, real_time() - tonumber(call('HGET', KEY.clock, 'real') or 0)
+  for _, id in ipairs(silent_workers()) do known_dead[id] = true end
+  local live = {}
   for _, id in ipairs(call('HKEYS', KEY.workers)) do
-    if not known_dead[id] and tonumber(call('ZSCORE', KEY.leases, id) or 0) > now() + standstill then
-      live[#live + 1] = call('HGET', KEY.workers, id)
-    end
+    if not known_dead[id] then live[#live + 1] = call('HGET', KEY.workers, id) end
   end
   return live
 end

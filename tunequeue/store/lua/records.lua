@@ -25,10 +25,8 @@ local STUDY_PARTS = {
   'waiting',      -- sorted set of the numbers of WAITING trials
   'lent',         -- hash: "STUDY:NUMBER" of a trial -> the number of the one here that is its source
   'replaced',     -- set of the numbers of failed trials that were queued again
-  'sampler',      -- hash: origin, version, state, code_id, code, holder, expires
-  'sampler:free', -- list that wakes whoever waits for the sampler
-  'pruner',
-  'pruner:free',
+  'samplers',     -- sorted set of origins, by their last use. Each has a hash `sampler:ORIGIN` (version, state,
+  'pruners',      --   code_id, code, holder, expires), and a list `sampler:ORIGIN:free` that wakes its waiters
   'checkpoints',  -- hash: number -> Checkpoint
   'blobs',        -- hash: name -> bytes
   'litter',       -- set of the Locations of ended runs' packages, until they are deleted
@@ -36,6 +34,7 @@ local STUDY_PARTS = {
 }
 local TRIAL_PARTS = {
   'log',          -- hash: head, tail, size, writer, piece
+  'failure',      -- hash: args, error, while its failure is in doubt
   'curves',       -- hash: "step:metric" -> value
 }
 local RUN_PARTS = {
@@ -138,6 +137,13 @@ local function tick()
   local pool = now() + passed
   call('HSET', KEY.clock, 'real', string.format('%.6f', real), 'pool', string.format('%.6f', pool))
   return pool
+end
+
+-- The workers that have not been heard for their `lost_after` in real time. While the pool's clock stands still,
+-- nothing tells them from workers that an outage has cut off, so they keep their leases.
+local function silent_workers()
+  local standstill = real_time() - tonumber(call('HGET', KEY.clock, 'real') or 0)
+  return call('ZRANGEBYSCORE', KEY.leases, '-inf', now() + (standstill > LONGEST_SILENCE and standstill or 0))
 end
 
 -- A full Redis refuses a script only at its first write, and never a deletion.

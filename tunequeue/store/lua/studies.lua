@@ -53,6 +53,9 @@ function ops.delete_study(args)
   for _, run in ipairs(call('HKEYS', study_key(study, 'runs'))) do
     for _, part in ipairs(RUN_PARTS) do call('UNLINK', run_key({study = study, id = run}, part)) end
   end
+  for _, what in ipairs({'sampler', 'pruner'}) do
+    for _, origin in ipairs(call('ZRANGE', study_key(study, what .. 's'), 0, -1)) do delete_shared(study, what, origin) end
+  end
   for _, part in ipairs(STUDY_PARTS) do call('DEL', study_key(study, part)) end
   return {}
 end

@@ -171,7 +171,11 @@ local function close_trial(study, trial, result, is_failure)
     wake('worker:' .. attempt.worker)
   end
   local run = trial.run and edit(KEY.runs, trial.run)
+  if trial.strikes then call('DEL', trial_key(study, trial.number, 'failure')) end
   if run then
+    for worker, strikes in pairs(result == 'FAIL' and trial.strikes or {}) do  -- the fault was the trial's own
+      if run.strikes and run.strikes[worker] then run.strikes[worker] = run.strikes[worker] - strikes end
+    end
     run.finished, run.hold_until = run.finished + 1, nil
     call('RPUSH', run_key(run, 'finished'), trial.number)
     if is_failure then count_failure(run, trial.place) end

@@ -13,7 +13,7 @@ local function pool_view(workers, attempts, ready_listed)
   end
   local summary = string.format('{"now":%.6f,"real_time":%.6f,"size":%d', time, real_time(), call('ZCARD', KEY.leases))
     .. ',"expired":' .. json_texts(call('ZRANGEBYSCORE', KEY.leases, '-inf', time))
-    .. ',"drained":' .. json_texts(call('SMEMBERS', KEY.drained)) .. '}'
+    .. ',"silent":' .. json_texts(silent_workers()) .. ',"drained":' .. json_texts(call('SMEMBERS', KEY.drained)) .. '}'
   return summary, {workers, attempts, runs}
 end
 
@@ -66,6 +66,14 @@ function ops.remove_worker(args)
   wake('dispatcher')
   wake('workers')
   return {removed = removed}
+end
+
+-- Takes an attempt that was to end anyway from a worker that may never hear of that.
+function ops.revoke(args)
+  even_when_full()
+  local attempt = edit(KEY.attempts, args.attempt)
+  if attempt and call('SREM', assigned_key(attempt.worker), attempt.id) == 1 then attempt.revoked = 'left' end
+  return {}
 end
 
 function ops.drain(args)

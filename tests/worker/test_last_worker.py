@@ -1,0 +1,24 @@
+"""A pool whose only worker has gone without a word."""
+
+import signal
+
+from gates import eventually, stepper
+from lab import outcomes
+
+
+def test_status_says_that_it_is_lost_and_its_study_can_be_stopped_and_deleted(lab, board):
+    worker = lab.worker("--cpu-slots", 1, "--lost-after", 2, "--name", "only")
+    study = lab.study("night")
+    study.submit(stepper(board), n_trials=3)
+    board.wait("at")
+    worker.signal(signal.SIGSTOP)  # it is not seen dead, as one on another machine would not be
+    eventually(lambda: lab.snapshot().silent)
+
+    status = lab.cli_json("status")
+    assert status["workers"][0]["state"] == "lost" and "every worker is lost (only)" in status["runs"][0]["reason"]
+    lab.cli("stop", "night")
+    assert lab.cli_json("status")["runs"] == [] and outcomes(study) == ["stopped"]
+    lab.cli("delete", "night", "--yes")
+
+    worker.signal(signal.SIGCONT)
+    lab.study().optimize(lambda trial: 0, n_trials=1)
