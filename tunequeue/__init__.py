@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tunequeue.client.drain import drain, undrain
     from tunequeue.client.run import Run, RunStatus
     from tunequeue.client.storage import Storage
-    from tunequeue.client.study import Study, create_study, delete_study, load_study
+    from tunequeue.client.study import Study, create_study, delete_study, load_study, rename_study
     from tunequeue.schedulers.pbt.scheduler import PBT
     from tunequeue.trial.context import current, load_checkpoint, log, save_checkpoint
 
@@ -31,7 +31,7 @@ _HOMES = {
     "client.run": ("Run", "RunStatus"),
     "client.drain": ("drain", "undrain"),
     "client.storage": ("Storage",),
-    "client.study": ("Study", "create_study", "delete_study", "load_study"),
+    "client.study": ("Study", "create_study", "delete_study", "load_study", "rename_study"),
     "trial.context": ("current", "load_checkpoint", "log", "save_checkpoint"),
 }
 _FRAMEWORKS = ("torch", "lightning", "keras", "transformers")
@@ -55,6 +55,7 @@ __all__ = [
     "load_checkpoint",
     "load_study",
     "log",
+    "rename_study",
     "save_checkpoint",
     "undrain",
 ]

@@ -1,7 +1,6 @@
 """The command that shows what trials have printed."""
 
 import codecs
-import re
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,7 @@ import typer
 
 from tunequeue.cli.common import Json, PasswordFile, StudyName, TrialNumber, Url, open_study, print_json
 from tunequeue.errors import OptionError
-from tunequeue.util.text import plain
+from tunequeue.util.text import plain, without_colours
 
 if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from tunequeue.client.study import Study
 
 _FOLLOW_SECONDS = 0.3
-_COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class _LogReader:
@@ -68,7 +66,7 @@ def logs(
             if number != heading:
                 print(f"{'' if heading is None else chr(10)}==> trial {number} <==")
                 heading = number
-            print(plain(_COLOUR_OR_CURSOR.sub("", text), keep="\n\r\t"), end="", flush=True)
+            print(plain(without_colours(text), keep="\n\r\t"), end="", flush=True)
         if not going_on or (trial is not None and chosen and chosen[0].state.is_finished()):
             return
         time.sleep(_FOLLOW_SECONDS)

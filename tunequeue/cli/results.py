@@ -1,11 +1,10 @@
-"""Commands that show results: studies, trials, best; and delete."""
+"""Commands that show results: studies, trials, best; and rename and delete."""
 
 import contextlib
 import csv
 import sys
 import tempfile
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,12 +22,15 @@ from tunequeue.cli.common import (
     reach,
 )
 from tunequeue.errors import OptionError, TunequeueError
-from tunequeue.util.text import count, duration, plain, short
+from tunequeue.util.text import count, duration, plain, short, spreadsheet_cell
 
 if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
 
     from tunequeue.client.study import Study
+
+_STATES = {name.lower(): name for name in ("COMPLETE", "PRUNED", "FAIL", "RUNNING", "WAITING")}
+_STATES |= {"completed": "COMPLETE", "failed": "FAIL"}
 
 
 def _describe(trial: "FrozenTrial") -> dict[str, Any]:
@@ -91,14 +93,26 @@ def studies(url: Url = None, password_file: PasswordFile = None, as_json: Json =
         print("There is no study yet.")
 
 
-def _history(study: "Study") -> Iterator[dict[str, Any]]:
-    from tunequeue.store import logs as stored
+def _chosen(study: "Study", states: list[str], top: int | None) -> list["FrozenTrial"]:
+    """With `top` and no `states`, those compete that could be the best trial."""
+    from tunequeue.optuna_ext import ranking
 
-    for trial in study.get_trials(deepcopy=False):
-        curves = stored.curves(study._store, study._id, trial.number)
-        for step in sorted({*trial.intermediate_values, *curves}):
-            value = trial.intermediate_values.get(step)
-            yield {"number": trial.number, "step": step, "value": value, "metrics": curves.get(step, {})}
+    found = [trial for trial in study.get_trials(deepcopy=False) if not states or trial.state.name in states]
+    if top is None:
+        return found
+    if len(study.directions) > 1:
+        raise OptionError("With several objectives trials have no one order. `tunequeue best` shows the Pareto front.")
+    eligible = filter(ranking.is_feasible if states else ranking.has_result, found)
+    return ranking.best_first(eligible, -1 if study.direction.name == "MAXIMIZE" else 1)[:top]
+
+
+def _states(given: list[str]) -> list[str]:
+    """Optuna's names of the states, from words in any case, which commas may separate."""
+    words = [word.strip().lower() for several in given for word in several.split(",")]
+    for word in words:
+        if word not in _STATES:
+            raise OptionError(f"--state is {word!r}. Give complete, pruned, failed, running or waiting.")
+    return [_STATES[word] for word in words]
 
 
 def _grid(records: list[dict[str, Any]], fixed: Sequence[str], nested: str) -> tuple[list[str], list[list[Any]]]:
@@ -108,27 +122,28 @@ def _grid(records: list[dict[str, Any]], fixed: Sequence[str], nested: str) -> t
     return headings, [[*(r[field] for field in fixed), *map(r[nested].get, names)] for r in records]
 
 
-def _cell(value: object) -> object:
-    """A spreadsheet takes text that begins like a formula for one."""
-    if value is None or isinstance(value, int | float):
-        return value
-    text = plain(value)
-    return f"'{text}" if unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@")) else text
-
-
 def trials(
     study: StudyName,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     history: Annotated[bool, typer.Option("--history", help="A row for each step, with the logged metrics.")] = False,
+    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the N best, the best first.")] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option("--state", metavar="STATE", help="Only those complete, pruned, failed, running or waiting."),
+    ] = None,
     url: Url = None,
     password_file: PasswordFile = None,
     as_json: Json = False,
 ) -> None:
     """List a study's trials."""
+    from tunequeue.client.history import steps_of
+
     if as_csv and as_json:
         raise OptionError("--csv and --json exclude each other. Give one of them.")
+    states = _states(state or [])
     opened = open_study(study, url, password_file)
-    records = list(_history(opened) if history else map(_describe, opened.get_trials(deepcopy=False)))
+    chosen = _chosen(opened, states, top)
+    records = steps_of(opened._store, opened._id, chosen) if history else list(map(_describe, chosen))
     if as_json:
         print_json(records)
         return
@@ -143,7 +158,7 @@ def trials(
                 record["seconds"] = round(record["seconds"], 1)
         headings, rows = _grid(records, ["number", "state", "outcome", *values, "seconds"], "params")
     if as_csv:
-        csv.writer(sys.stdout, lineterminator="\n").writerows(map(_cell, row) for row in (headings, *rows))
+        csv.writer(sys.stdout, lineterminator="\n").writerows(map(spreadsheet_cell, row) for row in (headings, *rows))
     else:
         print_table(headings, rows)
 
@@ -209,6 +224,23 @@ def _write_checkpoint(study: "Study", number: int, target: Path) -> None:
             copy.rename(target)
     except OSError as error:
         raise OptionError(f"Cannot write {str(target)!r}: {error.strerror}. Give another path.") from None
+
+
+def rename(
+    study: StudyName,
+    new: Annotated[str, typer.Argument(metavar="NEW", show_default=False)],
+    url: Url = None,
+    password_file: PasswordFile = None,
+) -> None:
+    """Rename a study, with all that belongs to it."""
+    from optuna.exceptions import DuplicatedStudyError
+
+    opened = open_study(study, url, password_file)
+    try:
+        opened._storage.rename_study(opened._id, new)
+    except DuplicatedStudyError as error:
+        raise TunequeueError(str(error)) from None
+    print(f"Renamed {study!r} to {new!r}. To go on with it, change the name in its script or sweep file too.")
 
 
 def delete(

@@ -17,6 +17,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.client import confirm, progress
+from tunequeue.client.history import steps_of
 from tunequeue.client.options import Options, check_counts, check_one_objective, check_options
 from tunequeue.client.pool import Connection, connect
 from tunequeue.client.rerun import unnamed
@@ -178,6 +179,14 @@ class Study(SharedStudy):
         ranked.study_name = name
         return ranked
 
+    def history(self, trial: int | FrozenTrial | None = None) -> list[dict[str, Any]]:
+        """A row for each step of every trial, or of the one given: `number`, `step`, `value` and logged `metrics`."""
+        number = trial.number if isinstance(trial, FrozenTrial) else trial
+        chosen = [one for one in self.get_trials(deepcopy=False) if number in (None, one.number)]
+        if number is not None and not chosen:
+            raise KeyError(f"{self.study_name!r} has no trial {number!r}. Give a trial, or its number.")
+        return steps_of(self._store, self._id, chosen)
+
     def load_checkpoint(self, trial: int | FrozenTrial | None = None) -> Any:
         """What the best trial, or the one given, last saved: the object, or the path of a copy of the file."""
         number = self.best_trial.number if trial is None else trial if isinstance(trial, int) else trial.number
@@ -189,9 +198,10 @@ class Study(SharedStudy):
 
 
 def _reopen(name: str, uid: str, storage: Storage) -> Study:
-    if not any(study.uid == uid for study in catalog.all_studies(storage._store)):
-        raise KeyError(f"A pickled study only points into its pool, and {name!r} has been deleted there since.")
-    return Study(name, storage)
+    for study in catalog.all_studies(storage._store):
+        if study.uid == uid:
+            return Study(study.name, storage)  # it may have been renamed
+    raise KeyError(f"A pickled study only points into its pool, and {name!r} has been deleted there since.")
 
 
 def _finished_trial(trials: list[FrozenTrial], number: object) -> FrozenTrial:
@@ -279,6 +289,13 @@ def load_study(
     name = optuna.load_study(study_name=None, storage=pool).study_name if study_name is None else study_name
     unnamed.extend([name] if study_name is None else [])
     return _with_strategy(Study(name, pool), sampler, pruner)
+
+
+def rename_study(*, study_name: str, new_name: str, storage: str | Storage | None = None) -> None:
+    """Rename a study in place, with all that belongs to it. One that is running is refused."""
+    if not rerun.current:
+        pool = _storage(storage, create=False)
+        pool.rename_study(pool.get_study_id_from_name(study_name), new_name)
 
 
 def delete_study(*, study_name: str, storage: str | Storage | None = None) -> None:

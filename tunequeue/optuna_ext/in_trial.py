@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from tunequeue.optuna_ext import exhaustion, traits
+from tunequeue.optuna_ext import exhaustion, private, traits
 from tunequeue.optuna_ext.shared_study import SharedStudy, SharedTrial
 from tunequeue.optuna_ext.storage import JournalsStorage
 from tunequeue.store import catalog, ops
@@ -29,6 +29,8 @@ class TrialStorage(JournalsStorage):
         self.trial_id = -1
         self._study = study
         self._own_directions = super().get_study_directions(study.id)
+        if study.name != study.first_name:
+            private.keep_brackets(study.name, study.first_name)
 
     def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
         return trial_id == self.trial_id or super().set_trial_state_values(trial_id, state, values)

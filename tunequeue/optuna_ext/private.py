@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import math
+import types
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -23,6 +24,17 @@ def adopt(study: optuna.Study, name: str, storage: optuna.storages.BaseStorage, 
     """Set up a study as its constructor would, but for the sampler and the pruner."""
     study.__setstate__({"study_name": name, "_storage": storage, "_study_id": study_id, "_stop_flag": False})
     study._directions = storage.get_study_directions(study_id)
+
+
+def keep_brackets(name: str, first_name: str) -> None:
+    """Make Hyperband, which derives a trial's bracket from the study's name, go by the first name in this process."""
+    bracket_of = optuna.pruners.HyperbandPruner._get_bracket_id
+    as_it_was: Any = types.SimpleNamespace(study_name=first_name)
+
+    def as_before(self: optuna.pruners.HyperbandPruner, study: optuna.Study, trial: FrozenTrial) -> int:
+        return bracket_of(self, as_it_was if study.study_name == name else study, trial)
+
+    optuna.pruners.HyperbandPruner._get_bracket_id = as_before  # type: ignore[method-assign]
 
 
 def forget_cached_trials(study: optuna.Study) -> None:

@@ -48,6 +48,20 @@ class JournalsStorage(BaseStorage):
         except Refused:
             raise DuplicatedStudyError(f"A study named {name!r} exists already.") from None
 
+    def rename_study(self, study_id: int, new_name: str) -> None:
+        if not isinstance(new_name, str) or not new_name.strip():
+            raise OptionError(f"A study needs a name, and {new_name!r} is none. Give some text.")
+        study = catalog.by_id(self._store, study_id)
+        reconcile(self._store)  # a run whose script has died does not count
+        try:
+            studies.rename(self._store, study_id, new_name)
+        except Refused as refusal:
+            raise {
+                "exists": DuplicatedStudyError(f"A study named {new_name!r} exists already. Give another name."),
+                "running": TunequeueError(f"The study {study.name!r} is running. Rename it when its run has ended."),
+                "no_study": KeyError(f"The study {study.name!r} has just been deleted."),
+            }[refusal.why] from None
+
     def delete_study(self, study_id: int) -> None:
         study = catalog.by_id(self._store, study_id)
         running = TunequeueError(f"The study {study.name!r} is running. End it first, with `tunequeue stop`.")

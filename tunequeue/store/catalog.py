@@ -2,17 +2,23 @@
 
 from tunequeue.model import Record
 from tunequeue.store.client import Store
-from tunequeue.util.text import nearest
+from tunequeue.util.text import nearest, slug
 
 
 class StudyEntry(Record):
     id: int
     name: str
+    first_name: str  # what it was called before any rename
     uid: str
     signs: list[int]  # 1 for each value to minimise, -1 to maximise
     trials: int
     finished: int
     complete: int
+
+    @property
+    def folder(self) -> str:
+        """The name of its folders of outputs and of checkpoints, which a rename leaves alone."""
+        return f"{slug(self.first_name)}-{self.uid}"
 
 
 def all_studies(store: Store) -> list[StudyEntry]:

@@ -102,7 +102,7 @@ def submit(store: Store, run: RunRecord, package: bytes = b"") -> None:
     try:
         store.call("submit", pieces(package), run=run)
     except Refused:
-        raise KeyError(f"The study {run.study_name!r} has been deleted. Create it again.") from None
+        raise KeyError(f"The study {run.study_name!r} has been deleted or renamed. Create or load it again.") from None
 
 
 def watch(store: Store, run: RunRecord, seen: int = 0) -> RunProgress | None:

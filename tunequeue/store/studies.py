@@ -47,6 +47,10 @@ def create(store: Store, name: str, signs: list[int], first_entry: bytes) -> int
     return int(store.call("create_study", [first_entry], name=name, uid=os.urandom(4).hex(), signs=signs).fields["id"])
 
 
+def rename(store: Store, study_id: int, name: str) -> None:
+    store.call("rename_study", study=study_id, name=name)
+
+
 def delete(store: Store, study_id: int) -> None:
     store.call("delete_study", study=study_id)
 

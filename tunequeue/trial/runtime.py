@@ -30,7 +30,6 @@ from tunequeue.store.client import Store
 from tunequeue.trial import gpu_variable, rerun, resources
 from tunequeue.trial.inherited import Inherited
 from tunequeue.trial.script_state import ScriptState
-from tunequeue.util.text import slug
 
 PACKAGE_VARIABLE = "TUNEQUEUE_TRIAL_PACKAGE"
 
@@ -248,7 +247,7 @@ class RunRuntime:
 
     def outputs_root(self) -> Path:
         root = artifacts.find_folder(self.run.folder) or Path(self.spec.home) / artifacts.FOLDER_NAME
-        return root / "outputs" / f"{slug(self.study.name)}-{self.study.uid}"
+        return root / "outputs" / self.study.folder
 
     def outputs(self, number: int) -> Path:
         path = self.outputs_root() / str(number)

@@ -18,7 +18,6 @@ from tunequeue.shipping import checkpoint_files
 from tunequeue.store import artifacts, checkpoints, ops
 from tunequeue.trial.runtime import RunRuntime
 from tunequeue.util.outage import Outage
-from tunequeue.util.text import slug
 
 T = TypeVar("T")
 _Write = Callable[[IO[bytes]], CheckpointKind]
@@ -67,7 +66,7 @@ class Saver:
     def _save(self, write: _Write, step: int, value: str) -> checkpoints.Saved:
         runtime, run, study, attempt = self._runtime, self._runtime.run, self._runtime.study, self._attempt
         self._serial = max(self._serial + 1, time.time_ns() // 10**6)
-        name = f"checkpoints/{slug(study.name)}-{study.uid}/{attempt.number}/{attempt.id}-{self._serial}"
+        name = f"checkpoints/{study.folder}/{attempt.number}/{attempt.id}-{self._serial}"
         folder = artifacts.find_folder(run.folder)
         if run.artifacts:
             location = Location("url", f"{run.artifacts}/{name}")

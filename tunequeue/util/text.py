@@ -2,17 +2,36 @@
 
 import difflib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _SECRET_IN_URL = re.compile(r"(://[^:/@\s]*:)\S*(@)|(password=)[^&\s]*")
 
 
 def plain(value: object, keep: str = "") -> str:
     """Spell out control characters, apart from those in `keep`, so that they cannot steer a terminal."""
     return _CONTROLS.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], str(value))
+
+
+def without_colours(output: str) -> str:
+    return _COLOUR_OR_CURSOR.sub("", output)
+
+
+def as_on_a_terminal(output: str) -> str:
+    """A program's output without its colours, and with only the last state of each progress bar."""
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in without_colours(output).split("\n"))
+
+
+def spreadsheet_cell(value: object, keep: str = "") -> object:
+    """A spreadsheet takes text that begins like a formula for one."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = plain(value, keep)
+    return f"'{text}" if unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def without_password(text: str) -> str:

@@ -18,7 +18,7 @@ local KEY = {
 }
 
 local STUDY_PARTS = {
-  'about',        -- hash: name, directions, uid, keep, and the counts trials, finished, complete
+  'about',        -- hash: name, first_name, signs, uid, keep, and the counts trials, finished, complete
   'journal',      -- list of Optuna journal entries
   'open',         -- hash: number -> TrialRecord, for each unfinished trial
   'scheduled',    -- hash: number -> TrialRecord, for each finished trial that had a scheduler

@@ -26,7 +26,8 @@ end
 
 local function study_json(id)
   return '{"id":' .. id .. ',"name":' .. cjson.encode(about(id, 'name')) .. ',"uid":"' .. about(id, 'uid')
-    .. '","signs":' .. about(id, 'signs') .. ',"trials":' .. tally(id, 'trials')
+    .. '","first_name":' .. cjson.encode(about(id, 'first_name') or about(id, 'name'))
+    .. ',"signs":' .. about(id, 'signs') .. ',"trials":' .. tally(id, 'trials')
     .. ',"finished":' .. tally(id, 'finished') .. ',"complete":' .. tally(id, 'complete') .. '}'
 end
 
@@ -36,6 +37,19 @@ function ops.studies(args)
   if args.id then ids = {about(args.id, 'name') and args.id or nil} end
   for i, id in ipairs(ids) do ids[i] = study_json(id) end
   return json_list(ids)
+end
+
+-- All else that belongs to a study hangs on its id, its uid or its first name.
+function ops.rename_study(args)
+  local study, name = args.study, about(args.study, 'name')
+  if not name then return refused('no_study') end
+  if name == args.name then return {} end
+  if call('HEXISTS', KEY.studies, args.name) == 1 then return refused('exists') end
+  if #where(KEY.runs, 'study', study) > 0 then return refused('running') end
+  call('HSET', study_key(study, 'about'), 'name', args.name, 'first_name', about(study, 'first_name') or name)
+  call('HSET', KEY.studies, args.name, study)
+  call('HDEL', KEY.studies, name)
+  return {}
 end
 
 function ops.delete_study(args)

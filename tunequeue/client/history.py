@@ -1,0 +1,19 @@
+"""What trials reported and logged, as one row for each step."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from optuna.trial import FrozenTrial
+
+from tunequeue.store import logs
+from tunequeue.store.client import Store
+
+
+def steps_of(store: Store, study_id: int, trials: Iterable[FrozenTrial]) -> list[dict[str, Any]]:
+    rows = []
+    for trial in trials:
+        curves = logs.curves(store, study_id, trial.number)
+        for step in sorted({*trial.intermediate_values, *curves}):
+            value = trial.intermediate_values.get(step)
+            rows.append({"number": trial.number, "step": step, "value": value, "metrics": curves.get(step, {})})
+    return rows
