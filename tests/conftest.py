@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from lab import Lab
+from served import Dashboard
 
 # Nothing of the developer's own pool or GPUs may reach a test.
 for name in [name for name in os.environ if name.startswith("TUNEQUEUE_")]:
@@ -65,3 +66,17 @@ def pool(lab, shared_lab):
     print(shared_lab.logs())
     for run in lab.snapshot().runs:
         lab.store.call("steer", run=run.id, action="interrupt", grace=0)
+
+
+@pytest.fixture(scope="session")
+def dashboard(shared_lab):
+    """Over the pool of the `pool` fixture. It starts before their studies, so tests also show that it follows them."""
+    return Dashboard(shared_lab, "--url", shared_lab.url, "--allow-host", "proxy.example")
+
+
+@pytest.fixture(scope="module")
+def page():
+    from browser import chromium  # Selenium is slow to import
+
+    with chromium() as driver:
+        yield driver

@@ -22,7 +22,8 @@ def blocks(page, language):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [f"docs/{name}.md" for name in ("first-study", "from-optuna", "top-level", "strategies", "frameworks")]
+    "page",
+    [f"docs/{name}.md" for name in ("first-study", "from-optuna", "top-level", "strategies", "results", "frameworks")],
 )
 def test_the_pages_examples_run(lab, page):
     lab.write("tune.py", "\n".join(blocks(page, "python")))

@@ -1,62 +1,21 @@
-"""`tunequeue dashboard`, through a browser and through the API that its pages call."""
+"""The Optuna dashboard as we serve it, through a browser and through the API that its pages call."""
 
-import json
-import re
+import csv
 import signal
 import socket
-import sys
-import urllib.error
-import urllib.request
 
+import optuna
 import pytest
-from browser import chromium
 from gates import eventually, is_running
-from lab import Lab, can, need, states
+from lab import can, need, states
+from served import COMMAND, MARKUP, Dashboard, click, shows, text_of
+
+import tunequeue
+from tunequeue.web import bundle
 
 pytestmark = pytest.mark.slow
 
-NAMES = ["two words", "a/b:{c}*?", "日本語 ✓", "<b id=injected>bold</b><img src=x onerror=alert(1)>"]
-COMMAND = [sys.executable, "-m", "tunequeue", "dashboard", "--port", "0"]
-
-
-class Dashboard:
-    def __init__(self, lab, *flags):
-        self.process = lab.start([*COMMAND, *flags], "dashboard")
-        self.process.says("/\n")
-        self.address = re.search(r"http://\S+(?=/)", self.process.output)[0]
-
-    def api(self, path, **body):
-        data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(f"{self.address}/api/{path}", data, {"Content-Type": "application/json"})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as reply:
-            return json.loads(reply.read() or "{}")
-
-    def studies(self):
-        return {study["study_name"]: study["study_id"] for study in self.api("studies")["study_summaries"]}
-
-    def trials(self, name):
-        return self.api(f"studies/{self.studies()[name]}")["trials"]
-
-
-@pytest.fixture(scope="module")
-def dashboard(shared_lab, tmp_path_factory):
-    """It starts before the studies are made, so every test also shows that it follows the pool."""
-    lab = Lab(tmp_path_factory.mktemp("dashboard"))
-    yield Dashboard(lab, "--url", shared_lab.url)
-    lab.close()
-
-
-@pytest.fixture(scope="module")
-def page():
-    with chromium() as driver:
-        yield driver
-
-
-def shows(page, *texts):
-    def text():
-        return page.execute_script("return document.body.textContent")
-
-    eventually(lambda: all(part in text() for part in texts), describe=text)
+NAMES = ["two words", "a/b:{c}*?", "日本語 ✓", MARKUP]
 
 
 def quadratic(trial):
@@ -95,8 +54,11 @@ def test_failing_a_running_trial_ends_its_process_and_the_run_goes_on(pool, dash
     [stuck] = board.wait("stuck")
     trial = dashboard.trials(study.study_name)[1]
     assert trial["state"] == "Running"
-    with pytest.raises(urllib.error.HTTPError, match="400"):
-        dashboard.api(f"studies/{dashboard.studies()[study.study_name]}/rename", study_name="too soon")
+    for refused in (
+        dashboard.ask(f"/api/studies/{study._id}/rename", "POST", {"study_name": "too soon"}),
+        dashboard.ask(f"/api/studies/{study._id}", "DELETE"),
+    ):
+        assert (refused.status, "is running" in refused.text) == (400, True)
     assert "too soon" not in dashboard.studies()
     dashboard.api(f"trials/{trial['trial_id']}/tell", state="Fail")
     eventually(lambda: not is_running(stuck["pid"]), 20)
@@ -116,18 +78,110 @@ def test_added_trials_take_their_results_from_the_dashboard_and_count(pool, dash
     assert [trial.value for trial in study.trials] == [7, 0.25]
 
 
-def test_a_renamed_study_keeps_its_trials_and_can_go_on(pool, dashboard):
+def test_a_renamed_study_keeps_all_that_it_had_and_can_go_on(pool, dashboard):
+    def objective(trial):
+        print("a line")
+        tunequeue.log(0, accuracy=0.5)
+        tunequeue.save_checkpoint("weights")
+        return quadratic(trial)
+
     study = pool.study("old name")
-    study.set_user_attr("owner", "lab")
-    study.optimize(quadratic, n_trials=3)
-    before = [(trial.params, trial.value, trial.user_attrs) for trial in study.trials]
-    dashboard.api(f"studies/{dashboard.studies()['old name']}/rename", study_name="new/name")
+    study.optimize(objective, n_trials=1)
+    for name in ("", "  ", None, 7):
+        assert dashboard.ask(f"/api/studies/{study._id}/rename", "POST", {"study_name": name}).status == 400
+    assert dashboard.ask("/api/studies/999999/rename", "POST", {"study_name": "nobody's"}).status == 404
+    assert dashboard.api(f"studies/{study._id}/rename", study_name="new/name")["study_name"] == "new/name"
     assert "old name" not in dashboard.studies()
     renamed = pool.load("new/name")
-    assert [(trial.params, trial.value, trial.user_attrs) for trial in renamed.trials] == before
-    assert renamed.user_attrs == {"owner": "lab"}
-    renamed.optimize(quadratic, total_trials=4)
-    assert states(renamed) == ["COMPLETE"] * 4
+    assert (renamed.load_checkpoint(), renamed.history()[0]["metrics"]) == ("weights", {"accuracy": 0.5})
+    assert "a line" in dashboard.pool(f"/studies/{study._id}/trials/0").text
+    renamed.optimize(quadratic, total_trials=2)
+    assert states(renamed) == ["COMPLETE"] * 2
+
+
+def test_every_mend_fits_the_installed_version():
+    assert bundle.mended()[1] == []
+
+
+def test_scripts_get_the_statuses_that_they_always_got(pool, dashboard):
+    study = pool.study()
+    assert dashboard.ask(f"/api/studies/{study._id}/note", "PUT", {"version": 1, "body": "a"}).status == 204
+    assert dashboard.ask(f"/api/studies/{study._id}", "DELETE").status == 204
+    assert dashboard.ask(f"/api/studies/{study._id}", "DELETE").status == 404
+
+
+def test_its_csv_holds_no_formula(pool, dashboard):
+    study = pool.study()
+    study.add_trial(optuna.create_trial(value=-1.5, user_attrs={"remark": "=1+1\nmore"}))
+    _, row = csv.reader(dashboard.ask(f"/csv/{study._id}").text.splitlines(keepends=True))
+    assert row == ["0", "COMPLETE", "-1.5", "'=1+1\nmore"]
+
+
+def test_the_contour_has_each_value_at_its_own_point(pool, dashboard, page):
+    study, grid = pool.study(), dict.fromkeys("xy", optuna.distributions.IntDistribution(0, 3))
+    points = {(x, y): 10.0 * x + y for x in range(3) for y in range(3)}
+    study.add_trial(
+        optuna.create_trial(state=optuna.trial.TrialState.PRUNED, params={"x": 3, "y": 3}, distributions=grid)
+    )
+    for (x, y), value in points.items():
+        study.add_trial(optuna.create_trial(params={"x": x, "y": y}, distributions=grid, value=value))
+    page.get(f"{dashboard.address}/dashboard/studies/{study._id}/analytics")
+    plot = eventually(lambda: page.execute_script("return document.getElementById('graph-contour')?.data?.[0]"))
+    drawn = {
+        (x, y): z for y, row in zip(plot["y"], plot["z"], strict=True) for x, z in zip(plot["x"], row, strict=True)
+    }
+    assert {point: z for point, z in drawn.items() if z is not None} == points
+
+
+def test_a_note_is_saved_twice_and_a_trial_is_failed_and_the_page_says_so(pool, dashboard, page):
+    study = pool.study()
+    study.ask()
+    page.get(f"{dashboard.address}/dashboard/studies/{study._id}/trials")
+    for version in (1, 2):
+        click(page, "//*[@data-testid='EditIcon']/..")
+        eventually(lambda: page.find_elements("css selector", "textarea:not([aria-hidden])"))[0].send_keys("ok")
+        click(page, "//button[.='Save']")
+        eventually(lambda: not page.find_elements("css selector", "textarea"), describe=lambda: text_of(page))
+        assert dashboard.trials(study.study_name)[0]["note"] == {"version": version, "body": "ok" * version}
+    click(page, "//button[.='Fail Trial']")
+    shows(page, "Successfully updated trial")
+    assert states(study) == ["FAIL"]
+
+
+def test_a_quick_rename_and_a_delete_work_and_the_page_says_so(pool, dashboard, page):
+    pool.study("in haste")
+
+    def on_the_card(name, label):
+        click(page, f"//div[contains(@class, 'MuiCard-root')][contains(., '{name}')]//button[@aria-label='{label}']")
+
+    page.get(dashboard.address)
+    on_the_card("in haste", "rename study")
+    click(page, "//button[.='Rename']")
+    shows(page, "Failed to rename", "needs a name")
+    eventually(lambda: not page.find_elements("css selector", "[role=dialog]"))
+    on_the_card("in haste", "rename study")
+    eventually(lambda: page.find_elements("css selector", "[role=dialog] input"))[0].send_keys("at leisure")
+    page.find_element("xpath", "//button[.='Rename']").click()
+    shows(page, "Success to rename", "at leisure")
+    on_the_card("at leisure", "delete study")
+    click(page, "//button[.='Yes']")
+    shows(page, "Success to delete")
+    assert not {"in haste", "at leisure"} & dashboard.studies().keys()
+
+
+def test_a_failed_trial_shows_its_error_first_and_leads_to_its_output(pool, dashboard, page):
+    def objective(trial):
+        print("before the end")
+        raise ValueError(MARKUP)
+
+    study = pool.study()
+    study.submit(objective, n_trials=1, catch=ValueError).wait(60)
+    page.get(f"{dashboard.address}/pool/studies/{study._id}/trials/0?token={dashboard.token}")
+    page.find_element("partial link text", "This trial in the Optuna").click()
+    shows(page, f"ValueError: {MARKUP}", "in objective", within="h4 + div pre")
+    assert not page.find_elements("css selector", "#injected")
+    page.find_element("partial link text", "Its output").click()
+    shows(page, "before the end", within=".output")
 
 
 def test_it_serves_the_local_pool_on_loopback_until_ctrl_c(lab):
@@ -135,7 +189,10 @@ def test_it_serves_the_local_pool_on_loopback_until_ctrl_c(lab):
     assert dashboard.address.startswith("http://127.0.0.1:")
     assert dashboard.studies() == {}
     dashboard.process.signal(signal.SIGINT)
-    assert dashboard.process.succeeds() == f"The dashboard is at {dashboard.address}/\n"
+    assert dashboard.process.succeeds().splitlines() == [
+        f"The dashboard is at {dashboard.address}/",
+        f"Workers, runs, logs and files are at {dashboard.address}/pool?token={dashboard.token}",
+    ]
     eventually(lambda: not lab.local_processes())
 
 

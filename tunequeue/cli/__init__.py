@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from tunequeue.cli import dashboard, doctor, logs, pool, results, steer, sweep, watch
+from tunequeue.cli import dashboard, doctor, logs, pool, report, results, steer, sweep, watch
 from tunequeue.errors import OptionError, TunequeueError
 from tunequeue.util.text import plain, without_password
 from tunequeue.version import __version__
@@ -23,7 +23,7 @@ app = typer.Typer(
 
 for command in (
     *(sweep.run, pool.worker, pool.up, pool.down, dashboard.dashboard, watch.status, watch.top, doctor.doctor),
-    *(results.studies, results.trials, results.best, logs.logs, results.delete),
+    *(results.studies, results.trials, results.best, logs.logs, report.report, results.rename, results.delete),
     *(steer.pause, steer.resume, steer.stop, steer.retry, steer.drain, steer.undrain),
 ):
     app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)  # else a long one is cut short

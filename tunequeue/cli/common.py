@@ -41,6 +41,7 @@ PasswordFile = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 StudyName = Annotated[str, typer.Argument(metavar="STUDY", show_default=False, autocompletion=_study_names)]
+StudyNames = Annotated[list[str], typer.Argument(metavar="STUDY...", show_default=False, autocompletion=_study_names)]
 TrialNumber = Annotated[int | None, typer.Argument(metavar="[TRIAL]", min=0, show_default=False)]
 
 

@@ -12,20 +12,8 @@ from tunequeue.util.text import assignments, count, plain, trials_on
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tunequeue.store.client import Store
-
 
 _REFRESH_SECONDS = 1
-
-
-def _look(store: "Store") -> dict[str, Any]:
-    from tunequeue.client.status import Status
-    from tunequeue.errors import Unavailable
-    from tunequeue.store.reconcile import reconcile
-
-    with contextlib.suppress(Unavailable):  # a Redis that takes no writes can still be looked at
-        reconcile(store)
-    return Status(store).as_dict()
 
 
 def _device_rows(worker: dict[str, Any]) -> Iterator[list[object]]:
@@ -76,7 +64,9 @@ def _render(view: dict[str, Any]) -> "RenderableType":
 
 def status(url: Url = None, password_file: PasswordFile = None, as_json: Json = False) -> None:
     """Show workers, GPUs and runs, with the reason for every wait and every idle GPU."""
-    view = _look(reach(url, password_file).store) if has_pool(url) else {"workers": [], "runs": [], "set_aside": []}
+    from tunequeue.client.status import look
+
+    view = look(reach(url, password_file).store) if has_pool(url) else {"workers": [], "runs": [], "set_aside": []}
     if as_json:
         print_json(view)
     else:
@@ -88,6 +78,7 @@ def top(url: Url = None, password_file: PasswordFile = None, as_json: Json = Fal
     from rich.live import Live
     from rich.text import Text
 
+    from tunequeue.client.status import look
     from tunequeue.errors import Unavailable
 
     if as_json or not sys.stdout.isatty():
@@ -97,7 +88,7 @@ def top(url: Url = None, password_file: PasswordFile = None, as_json: Json = Fal
     with contextlib.suppress(KeyboardInterrupt), Live(console=console(), screen=True, auto_refresh=False) as live:
         while True:
             try:
-                live.update(_render(_look(store)), refresh=True)
+                live.update(_render(look(store)), refresh=True)
             except Unavailable as trouble:
                 live.update(Text(f"{trouble}. Waiting for it."), refresh=True)
             time.sleep(_REFRESH_SECONDS)

@@ -1,5 +1,6 @@
 """What a pool is doing, and why, as plain values for the progress display and the command line."""
 
+import contextlib
 from typing import Any, Literal, cast
 
 import msgspec
@@ -11,6 +12,7 @@ from tunequeue.policy.placement import Plan, plan
 from tunequeue.policy.reasons import Reason
 from tunequeue.store import ops
 from tunequeue.store.client import Store
+from tunequeue.store.reconcile import reconcile
 from tunequeue.util.text import count, gib
 
 RunState = Literal["running", "paused", "done", "stopped", "interrupted", "failed"]
@@ -138,3 +140,10 @@ class Status:
             "seconds": round(self.pool.now - attempt.started, 1),
             "doing": doing or ("leaves at its next save" if leaving else None),
         }
+
+
+def look(store: Store) -> dict[str, Any]:
+    """The pool as it stands, once the workers and callers that have gone are cleared away."""
+    with contextlib.suppress(Unavailable):  # a Redis that takes no writes can still be looked at
+        reconcile(store)
+    return Status(store).as_dict()

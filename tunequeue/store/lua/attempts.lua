@@ -63,6 +63,7 @@ function ops.claim(args)
   if trial.claim ~= args.claim then  -- else this call is being repeated
     trial.seed = trial.seed or tonumber(string.sub(redis.sha1hex(run.seed .. ':' .. trial.number), 1, 7), 16)
     trial.attempt, trial.code, trial.claim, trial.tries = attempt.id, run.code, args.claim, (trial.tries or 0) + 1
+    trial.began, trial.gpus = real_time(), args.gpus
     trial.outputs = {host = args.outputs.host, path = args.outputs.path .. '/' .. trial.number}
     local attrs = {host = args.hosts, gpus = {json = args.gpus}, seed = trial.seed, code = run.code, attempts = trial.tries}
     if number then
@@ -92,13 +93,20 @@ local function remember_peak(run, field, peak)
   if #run[field] > PEAKS_KEPT then table.remove(run[field], 1) end
 end
 
+local function write_system_attr(study, number, name, value)
+  write_entry(study, OP.SET_SYSTEM_ATTR, '"trial_id":' .. number .. ',"system_attr":{' .. attr_json(name, value) .. '}')
+end
+
+-- When and where an attempt ran. A trial's own start and end tell that only if it ran in one go.
+local function record_stint(study, trial)
+  local stint = string.format('[%.3f,%.3f,%s]', trial.began, real_time(), trial.gpus)
+  write_system_attr(study, trial.number, 'stint:' .. trial.tries, {json = stint})
+end
+
 local function record_result(run, trial, args, error)
   local study, verdict = run.study, args.verdict
   for name, value in pairs(args.attrs) do write_attr(study, trial.number, name, value) end
-  if verdict.explanation then
-    local attr = attr_json('error_message', verdict.explanation)
-    write_entry(study, OP.SET_SYSTEM_ATTR, '"trial_id":' .. trial.number .. ',"system_attr":{' .. attr .. '}')
-  end
+  if verdict.explanation then write_system_attr(study, trial.number, 'error_message', verdict.explanation) end
   local checkpoint = edit(study_key(study, 'checkpoints'), trial.number)
   if checkpoint then checkpoint.infeasible = args.infeasible end
   local is_failure = verdict.failure == 'always' or (verdict.failure and tally(study, 'complete') == 0)
@@ -162,6 +170,9 @@ function ops.finish(args, raw)
     trial.attempt = nil
     -- A result does not stand if Redis has since lost the claim or the parameters that it rests on.
     local stands = args.number == number and (not args.mark or journal_reaches(study, args.mark[1], args.mark[2]))
+    local in_one_go = trial.tries == 1 and verdict.state and stands and not verdict.doubt
+    if trial.began and not in_one_go then record_stint(study, trial) end
+    trial.began, trial.gpus = nil, nil
     local need = verdict.need or attempt.need or {}
     need.doubt = nil
     if verdict.doubt and stands and not (attempt.stopped or trial.result or CUT_SHORT[run.closed]) then
