@@ -312,3 +312,23 @@ def test_a_wandb_file_runs_until_its_target(pool, board):
 def test_help_imports_nothing_of_sweeps(lab):
     check = "import sys, tunequeue.cli; sys.exit(bool({'tunequeue.sweep', 'jsonschema', 'optuna'} & set(sys.modules)))"
     lab.start([sys.executable, "-c", check]).succeeds()
+
+
+def test_a_program_does_not_resume_from_a_trial_that_redis_has_lost(pool, board):
+    """Trial 0 leaves what an earlier trial 1 would have left."""
+    source = """
+        import pathlib
+        folder = pathlib.Path(sys.argv[1])
+        board.post("found", files=os.listdir(folder))
+        if folder.name == "0":
+            folder.with_name("1").mkdir()
+            (folder.with_name("1") / "model.pt").write_text("trained with other values")
+        print("loss=1")
+        """
+    program(pool, source)
+    command, space = "python train.py {trial_dir} {args}", {"x": {"low": 0.0, "high": 1.0}}
+    finish(pool, command=command, parameters=space, trials=2, n_jobs=1, gpus=0)
+
+    assert [post["files"] for post in board.read("found")] == [[], []]
+    (kept,) = pool.project.glob(".tunequeue/outputs/*/1.lost-*/model.pt")
+    assert kept.read_text() == "trained with other values"

@@ -22,7 +22,7 @@ from tunequeue.sweep.listener import Listener
 from tunequeue.sweep.metric import Metric
 from tunequeue.sweep.printed import Output
 from tunequeue.sweep.program import Program
-from tunequeue.sweep.record import Record, last_save
+from tunequeue.sweep.record import Record, last_save, set_aside
 from tunequeue.sweep.reporting import PRUNED_ATTRIBUTE, Reporter
 from tunequeue.sweep.sources import Sources
 from tunequeue.sweep.space import Group
@@ -100,7 +100,11 @@ class _Leader(_Rank):
 
     def run(self) -> list[float]:
         objective, trial = self.objective, self.trial
+        known = trial.params
         self.values = untried.suggest(objective.space, trial)
+        if trial.params != known and (moved := set_aside(self.current.directory)):
+            said = f"Redis has lost an earlier trial {trial.number}, whose files are now in {moved}."
+            context.note("lost trial", said)
         only = objective.metric if not objective.further_metrics else None
         self.reporter = Reporter(trial, only.name if only else None)
         self.record = Record(self.current.directory)

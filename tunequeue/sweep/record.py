@@ -31,6 +31,23 @@ def last_save(folder: Path) -> float | None:
     return max(times, default=None)
 
 
+def _record_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.readings")
+
+
+def set_aside(folder: Path) -> Path | None:
+    """Empty the folder of a trial that has only now drawn its values. Returns where its files are, if it had any.
+
+    They are those of a trial that Redis has lost, and whose number was given again. The program would resume from them.
+    """
+    _record_of(folder).unlink(missing_ok=True)
+    if not any(folder.iterdir()):
+        return None
+    moved = folder.rename(folder.with_name(f"{folder.name}.lost-{os.urandom(3).hex()}"))
+    folder.mkdir(exist_ok=True)
+    return moved
+
+
 class Record:
     """A file beside the trial's folder, and so on the same disk as what the program has saved there.
 
@@ -38,7 +55,7 @@ class Record:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder.with_name(f".{folder.name}.readings")
+        self._path = _record_of(folder)
         self.results: list[dict[str, float]] = []
         self.events: list[Reading | Restart] = []
         self._file = self._path.open("a+b", buffering=0)
