@@ -15,6 +15,7 @@ COPY LICENSE requirements*.txt ./
 RUN if [ -f requirements.txt ]; then pip install -r requirements.txt; else pip install torch scikit-learn; fi
 
 COPY pyproject.toml README.md ./
+COPY hydra_plugins hydra_plugins
 COPY tunequeue tunequeue
 RUN pip install ".[dashboard]"
 

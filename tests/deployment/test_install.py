@@ -78,6 +78,7 @@ def test_an_installed_copy_runs_a_study_without_the_extras(lab, packaged):
     shutil.rmtree(sources)
 
     assert (site / "tunequeue/py.typed").exists()
+    assert [path.name for path in site.glob("hydra_plugins/*.py")] == ["tunequeue_sweeper.py"]  # and no __init__.py
     assert lab.start([python, "-c", "import torch"]).wait() == 1
     output = lab.start([python, lab.write("tune.py", STUDY)]).succeeds()
     assert "complete: 3" in output

@@ -168,6 +168,7 @@ def test_editable_packages_of_another_environment_are_frozen(lab, other_python):
         assert study.best_value == 3
 
 
+@pytest.mark.slow
 def test_an_objective_has_real_paths_frozen_children_and_its_editable_packages_on_any_host(lab, other_python):
     lab.write("pkg/tool.py", "import shop; print(shop.VALUE + int(open('config.yaml').read()))")
     lab.write("config.yaml", "10")
@@ -196,6 +197,7 @@ def test_an_objective_has_real_paths_frozen_children_and_its_editable_packages_o
     assert study.best_trial.user_attrs["paths"] == paths
 
 
+@pytest.mark.slow
 def test_the_run_says_what_it_cannot_freeze(pool):
     (pool.folder / "outside.py").write_text("")
     pool.write("train.py", "import sys; sys.path.append('..'); import outside; print('loss=1')")
@@ -236,6 +238,7 @@ def test_a_shell_keeps_our_folder_first_on_pythonpath(line):
     assert entries[0] == shell.boot.SITE and "" not in entries and ("a" in entries) == ("a" in line)
 
 
+@pytest.mark.slow
 def test_the_winners_command_computes_the_same_and_leaves_its_outputs_alone(pool):
     pool.write(
         "train.py",

@@ -28,16 +28,24 @@ def run(
     password_file: PasswordFile = None,
 ) -> None:
     """Tune a training script that knows nothing of Optuna."""
+    from tunequeue.sweep import definition
+
+    run_sweep(definition.load(file), url, password_file, dry_run, detach)
+
+
+def run_sweep(
+    sweep: "Sweep", url: str | None, password_file: Path | None = None, dry_run: bool = False, detach: bool = False
+) -> "Study | None":
+    """Returns the study, if this has waited for its trials."""
     from tunequeue.client.pool import connect
     from tunequeue.client.storage import Storage
-    from tunequeue.sweep import definition, launch
+    from tunequeue.sweep import launch
 
-    sweep = definition.load(file)
     for note in sweep.notes:
         print(f"Note: {plain(note)}", file=sys.stderr)
     if dry_run:
         print("\n".join(map(plain, launch.sample_commands(sweep, _SAMPLES))))
-        return
+        return None
     arguments = launch.arguments(sweep)
     study = launch.open_study(sweep, Storage._over(connect(url, password_file)))
     name = plain(shlex.quote(sweep.name))
@@ -49,13 +57,14 @@ def run(
         print(
             f"Submitted {name}. See `tunequeue status`, `tunequeue logs {name} --follow` and `tunequeue best {name}`."
         )
-        return
+        return None
     try:
         study.optimize(**arguments)
     except TrialError as error:  # each failure has been shown as it came
         cause = error.halt or error
         raise TunequeueError(f"{cause}. {_after_failures(name)}") from None
     _print_best(study, sweep, name)
+    return study
 
 
 def _after_failures(name: str) -> str:

@@ -53,6 +53,9 @@ def travelling(words: list[str], variables: Mapping[str, str] | None = None) -> 
     code = {path for path in found if path.endswith(source.SOURCE_SUFFIXES)}
     configuration = _configuration(found, roots | set(map(os.path.dirname, code))) | (named - scripts)
 
+    tops = {folder for folder in map(os.path.dirname, configuration) if _is_only_configuration(folder, code)}
+    configuration.update(*(configuration_under(top) for top in tops if os.path.dirname(top) not in tops))
+
     text = "\n".join([" ".join(words), *shell_code])
     packages = _editable(code | configuration, text, {**os.environ, **(variables or {})})
     folders = set(map(os.path.dirname, packages))
@@ -61,7 +64,7 @@ def travelling(words: list[str], variables: Mapping[str, str] | None = None) -> 
     }
     inside = {path for top in tops for path in source.files_under(top, source.CONFIGURATION_SUFFIXES)}
     configuration |= _configuration(inside, folders)
-    kept = {path for path in configuration if not _words(path) & _SECRET_WORDS and not _is_written(path, text)}
+    kept = {path for path in configuration if not speaks_of_secrets(path) and not _is_written(path, text)}
     return frozenset(code | scripts | packages | kept)
 
 
@@ -110,6 +113,24 @@ def _configuration(paths: Iterable[str], beside_code: Collection[str]) -> set[st
         if path.endswith(source.CONFIGURATION_SUFFIXES)
         and _words(path if os.path.dirname(path) in beside_code else os.path.dirname(path)) & _CONFIGURATION_WORDS
     }
+
+
+def _is_only_configuration(folder: str, code: Iterable[str]) -> bool:
+    is_named = _is_inside(folder) and bool(_words(folder) & _CONFIGURATION_WORDS)
+    return is_named and not any(path.startswith(folder + os.sep) and "__init__" not in path for path in code)
+
+
+def configuration_under(folder: str) -> set[str]:
+    """All of a folder of configuration, whose groups may have any names, but not its secrets."""
+    found = set[str]()
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found.update(os.path.join(parent, name) for name in names if name.endswith(_CONFIGURATION) and name[0] != ".")
+    return {path for path in found if os.access(path, os.R_OK) and not speaks_of_secrets(path)}
+
+
+def speaks_of_secrets(path: str) -> bool:
+    return bool(_words(path) & _SECRET_WORDS)
 
 
 def _is_written(path: str, shell_code: str) -> bool:

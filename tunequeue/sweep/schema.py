@@ -14,7 +14,7 @@ import jsonschema
 
 from tunequeue.client.options import Options
 from tunequeue.sweep.document import Mistake
-from tunequeue.sweep.metric import RETURN_VALUE, SOURCES
+from tunequeue.sweep.metric import SOURCES
 from tunequeue.util.text import nearest
 
 Schema = dict[str, Any]
@@ -164,7 +164,7 @@ _METRIC_KEYS = {
     "name": _TEXT,
     "direction": _DIRECTION,
     "pattern": _TEXT,
-    "source": {"enum": [source for source in SOURCES if source != RETURN_VALUE]},
+    "source": {"enum": list(SOURCES)},
     "step": {"if": {"const": False}, "else": _TEXT},
     "summary": {
         "if": {"type": "object"},

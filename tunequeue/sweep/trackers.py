@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ruamel.yaml import YAML
 
-from tunequeue.sweep.metric import Metric
+from tunequeue.sweep.metric import RETURN_VALUE, Metric
 from tunequeue.sweep.spelling import Values
 from tunequeue.util.text import slug
 
@@ -36,6 +36,7 @@ def prepare(
         "for_nni": {"values": values, "experiment": sweep, "trial": trial, "number": who.trial},
         "for_lightning": None,
         "for_tensorboard": None,
+        "for_hydra": {"needed": any(metric.source == RETURN_VALUE for metric in objectives)},
     }
     variables = {"WANDB_SWEEP_PARAM_PATH": _wandb_file(values, channel.with_name("wandb.yaml"))}
     if tool == "nni":

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CODE = (".py", ".so")
-_NEVER_FROZEN = os.path.dirname(os.__file__) + "/", __file__.rpartition("sweep/boot/")[0]  # Python's own, and ours
+_BESIDE_US = __file__.rpartition("tunequeue/sweep/boot/")[0]
+_NEVER_FROZEN = (os.path.dirname(os.__file__) + "/", f"{_BESIDE_US}tunequeue/", f"{_BESIDE_US}hydra_plugins/tunequeue")
 
 
 def install(settings: dict[str, Any]) -> None:

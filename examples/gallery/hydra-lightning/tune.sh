@@ -1,0 +1,2 @@
+#!/bin/sh
+python src/train.py hparams_search=width "$@"

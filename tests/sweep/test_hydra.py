@@ -1,0 +1,223 @@
+"""`hydra/sweeper=tunequeue`, from Hydra's overrides to trials of an unchanged app."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+
+import pytest
+from lab import TESTS, outcomes
+from omegaconf import OmegaConf
+
+from tunequeue import OptionError
+from tunequeue.sweep import definition
+from tunequeue.sweep.hydra import overrides, settings
+
+GALLERY = TESTS.parent / "examples" / "gallery"
+PAGE = (TESTS.parent / "docs" / "from-hydra.md").read_text()
+APP = """
+import gates, hydra, omegaconf
+board = gates.Board({board!r})
+omegaconf.OmegaConf.register_new_resolver("twice", lambda x: 2 * x)
+
+@hydra.main(config_path="settings", config_name="main", version_base=None)
+def main(cfg):
+    board.post("cfg", **omegaconf.OmegaConf.to_container(cfg, resolve=True))
+    {body}
+
+main()
+"""
+CONFIG = """
+defaults: [_self_, {lr-plan: flat}, {search: null}]
+x: 1
+doubled: ${twice:${x}}
+flavour: ${oc.env:FLAVOUR,plain}
+job: ${hydra:job.num}
+out: ${hydra:runtime.output_dir}
+"""
+FOR_OPTUNA = """# @package _global_
+defaults: [override /hydra/sweeper: optuna, override /hydra/sweeper/sampler: tpe]
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    _target_: hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper
+    direction: [maximize, minimize]
+    storage: null
+    n_trials: 2
+    sampler: {_target_: optuna.samplers.TPESampler, seed: 1, consider_prior: true}
+    params: {x: "interval(5, 6)", +extra: "1, 2"}
+"""
+
+
+def app(lab, body):
+    shutil.copy(TESTS / "gates.py", lab.project)
+    lab.write("train.py", APP.format(board=str(lab.board.folder), body=body))
+    texts = {"main": CONFIG, "lr-plan/flat": "k: 1", "lr-plan/steep": "k: 10", "search/optuna": FOR_OPTUNA}
+    for name, text in texts.items():
+        lab.write(f"settings/{name}.yaml", text)
+
+
+def launch(lab, *words, start=(sys.executable, "train.py", "-m", "hydra/sweeper=tunequeue")):
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    env = {"TUNEQUEUE_URL": lab.url, "FLAVOUR": "mint", "PATH": path}
+    return lab.start([*start, f"hydra.sweeper.study_name={lab.folder.name}", *words], env=env)
+
+
+@pytest.mark.parametrize(
+    ("line", "grid", "expected"),
+    [
+        ("a=1,x,null,'b, c',[1,2],{k:'v'}", False, [1, "x", None, "b, c", [1, 2], {"k": "v"}]),
+        ("a=shuffle(3, 1, 2, 4, 5)", True, [3, 1, 2, 4, 5]),
+        ("a=interval(0, 1)", False, {"low": 0, "high": 1, "type": "float"}),
+        ("a=tag(log, int(interval(1, 9)))", False, {"low": 1, "high": 9, "type": "int", "log": True}),
+        ("a=range(2, 10, 2)", True, {"low": 2, "high": 8, "type": "int", "step": 2}),
+        ("a=range(9, 0, -4)", True, {"low": 1, "high": 9, "type": "int", "step": 4}),
+        ("a=range(0, 1, 0.25)", True, [0, 0.25, 0.5, 0.75]),
+        ("a=range(0.1, 0.35, 0.1)", False, {"low": 0.1, "high": 0.3, "type": "float", "step": 0.1}),
+    ],
+)
+def test_an_override_keeps_hydras_meaning(line, grid, expected):
+    assert overrides.parameters(overrides.parse({}, [line], None), grid) == {"a": expected}
+
+
+def test_the_command_line_replaces_params_and_text_stays_text():
+    parsed = overrides.parse({"a": "1,2", "m": {"b": "3,4"}, "c": [1, 2]}, ["++a=5", "t='{a}-${a}'"], None)
+    words = ["python", "-m", "app", *map(overrides.word, parsed)]
+    keys = {"command": words, "args": "hydra", "metric": "m", "parameters": overrides.parameters(parsed, False)}
+    command = definition.from_dict(keys, "s").command
+    command.words.pop()  # its own folder
+    assert command.render({"m.b": 3}, None)[3:] == ["m.b=3", "c=[1,2]", "++a=5", "t='{a}-${a}'"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["a=range(3, 3)"], "holds no value"),
+        (["a=tag(log, range(1, 9, 2))"], "Use an interval"),
+        (["a=range(0, 1, 1e-9)"], "past the limit"),
+        (["a=1,2", "a=3"], "would undo it"),
+    ],
+)
+def test_a_search_that_cannot_be_is_refused(lines, message):
+    with pytest.raises(OptionError, match=message):
+        overrides.parameters(overrides.parse({}, lines, None), False)
+
+
+@pytest.mark.parametrize(
+    ("given", "returns", "message"),
+    [
+        ({"direction": "max"}, True, "Give minimize or maximize"),
+        ({"direction": "maximize", "metric": {"name": "m", "direction": "minimize"}}, True, "differs"),
+        ({"direction": ["maximize", "minimize"], "metric": "m"}, True, "differ in length"),
+        ({"sampler": {"_target_": "optuna.samplers.NSGAIISampler"}}, True, "The samplers are"),
+        ({"search_space": {"x": {}}}, True, "hydra.sweeper.params"),
+        ({}, False, "returns nothing"),
+    ],
+)
+def test_settings_that_cannot_be_used_are_refused(given, returns, message):
+    with pytest.raises(OptionError, match=message):
+        settings.sweep_keys(given, False, returns, "s", [])
+
+
+def test_a_grid_runs_each_job_once_frozen_in_its_own_folder_and_waits_for_no_batch(pool, board):
+    app(pool, "board.wait('go' if cfg.job else 'last'); return cfg.doubled * cfg['lr-plan'].k")
+    process = launch(pool, "lr-plan=glob(*)", "x=range(1, 3)", "hydra.sweeper.n_jobs=2", "hydra.sweep.dir=jobs")
+    board.wait("cfg", 2)
+    pool.write("settings/lr-plan/steep.yaml", "k: edited")
+    (pool.project / "settings/lr-plan/flat.yaml").unlink()
+    board.post("go")
+    posts = board.wait("cfg", 4)  # while trial 0 still runs
+    board.post("last")
+    process.succeeds()
+    assert sorted(trial.value for trial in pool.load(pool.folder.name).trials) == [2, 4, 20, 40]
+    assert {post["flavour"] for post in posts} == {"mint"}
+    assert len({post["out"] for post in posts}) == 4
+    for post in posts:
+        assert os.path.samefile(f"jobs/{post['job']}", post["out"])
+        assert OmegaConf.load(f"{post['out']}/.hydra/config.yaml").x == post["x"]
+    results = OmegaConf.load("jobs/optimization_results.yaml")
+    assert (results.best_value, results.best_params) == (2, {"lr-plan": "flat", "x": 1})
+
+
+@pytest.mark.slow
+def test_a_search_for_optunas_sweeper_runs_with_two_objectives(pool):
+    app(pool, "return cfg.x, cfg.extra")
+    said = launch(pool, "search=optuna", start=[sys.executable, "-m", "train", "hydra/sweeper=tunequeue"])
+    assert "not used: consider_prior" in said.succeeds()
+    study = pool.load(pool.folder.name)
+    assert [direction.name for direction in study.directions] == ["MAXIMIZE", "MINIMIZE"]
+    assert [trial.values for trial in study.trials] == [[t.params["x"], t.params["+extra"]] for t in study.trials]
+    assert outcomes(study) == ["complete"] * 2
+
+
+@pytest.mark.slow
+def test_printed_readings_prune_and_the_sweep_file_goes_on_after_ctrl_c(pool, board):
+    app(pool, "board.wait('go'); print('loss:', cfg.x); cfg.x > 5 and board.wait('never'); return -cfg.x")
+    pruner = ["hydra.sweeper.pruner.name=threshold", "hydra.sweeper.pruner.upper=5"]
+    process = launch(pool, "x=1,9", "hydra.sweeper.metric=loss", *pruner, "hydra.sweep.dir=jobs")
+    board.wait("cfg", 2)
+    process.signal(signal.SIGINT)
+    assert process.wait() == 130 and "Traceback" not in process.output
+    board.post("go")
+    pool.cli("run", "jobs/sweep.yaml")
+    trials = pool.load(pool.folder.name).trials
+    assert sorted((trial.state.name, trial.value) for trial in trials) == [("COMPLETE", -1), ("PRUNED", 9)]
+
+
+@pytest.mark.slow
+def test_mistakes_are_named_before_any_trial_and_a_wrong_return_value_fails_its_trial(pool, board):
+    app(pool, "return {'loss': 1}")
+    for words, message in [
+        (["y=1,2"], "Could not override 'y'"),
+        (["lr-plan=flat,step"], "Could not find 'lr-plan/step'"),
+        (["x=1,2", "hydra.sweeper.n_trails=3"], "Did you mean 'n_trials'"),
+        (["x=1,2", "hydra.sweeper.storage=sqlite:///a.db"], "lives in Redis"),
+        (["x=1"], "nothing to search"),
+    ]:
+        process = launch(pool, *words)
+        assert process.wait() and message in process.output and "Traceback" not in process.output
+    assert not board.read("cfg")
+    process = launch(pool, "x=choice(1)")
+    assert process.wait() == 1 and "returned {'loss': 1}, and the sweep needs a number" in process.output
+
+
+def test_another_sweeper_imports_nothing_of_ours(lab):
+    app(lab, "assert 'tunequeue' not in __import__('sys').modules")
+    lab.start([sys.executable, "train.py", "-m", "x=1,2"]).succeeds()
+    assert len(lab.board.read("cfg")) == 2
+
+
+@pytest.mark.slow
+def test_the_manuals_examples_run(pool):
+    shutil.copytree(GALLERY / "hydra", pool.project, dirs_exist_ok=True)
+    command = shlex.split(re.search("```sh\n(.*?)```", PAGE, re.DOTALL)[1].replace("=50", "=1"))
+    launch(pool, start=command).succeeds()
+    pool.write("conf/tuned.yaml", re.search("```yaml\n(.*?)```", PAGE, re.DOTALL)[1].replace("50", "1"))
+    tuned = pool.project / "conf/tuned.yaml"
+    tuned.write_text(tuned.read_text().replace("defaults:\n", "defaults:\n  - config\n"))
+    named = [f"hydra.sweeper.study_name={pool.folder.name}-2"]
+    launch(pool, *named, start=[sys.executable, "train.py", "-m", "-cn", "tuned"]).succeeds()
+    assert set(pool.load(pool.folder.name).best_params) == {"lr", "epochs"}
+    assert set(pool.load(f"{pool.folder.name}-2").best_params) == {"lr", "optimizer"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "script", "source", "result"),
+    [("hydra", "train.py", "output", min), ("hydra-lightning", "src/train.py", "lightning", lambda curve: curve[-1])],
+    ids=["hydra", "hydra-lightning"],
+)
+def test_a_gallery_app_computes_the_same_alone_and_in_a_multirun(pool, name, script, source, result):
+    def curve(output):
+        return json.loads(re.search(r"^curve (.*)", output, re.MULTILINE)[1])
+
+    shutil.copytree(GALLERY / name, pool.project, dirs_exist_ok=True)
+    launch(pool, "hydra.sweeper.n_trials=1", start=["./tune.sh"]).succeeds(200)
+    study = pool.load(pool.folder.name)
+    (trial,) = study.trials
+    alone = curve(pool.start([sys.executable, script, *(f"{k}={v}" for k, v in trial.params.items())]).succeeds(200))
+    assert curve(pool.cli("logs", study.study_name, 0)) == alone == list(trial.intermediate_values.values())
+    assert (trial.value, study.user_attrs["tunequeue:source"]) == (result(alone), source)
