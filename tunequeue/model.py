@@ -99,9 +99,10 @@ class TrialRecord(Record, kw_only=True):
     seed: int = 0
     old_code: str = ""  # the digest of what it last ran with, if its run's differs
     tries: int = 0
-    crashes: int = 0  # these three count the interruptions that have a limit
+    crashes: int = 0  # these four count the interruptions that have a limit
     losses: int = 0
     overflows: int = 0
+    shortages: int = 0
 
     scheduler: str = ""  # the name of the scheduler that the remaining fields belong to
     steps: int = 0  # how many it had done at its last pause
@@ -269,6 +270,14 @@ class Usage(Record):
     warm: bool = False  # far enough into training for its peaks to mean something
     doing: str = ""  # what it waits for, if it is not training
     holds_run: bool = False
+    loading: str = ""  # what is being imported or set up, before there is a trial
+
+
+class Limit(Record):
+    """For the time being, a worker takes no more than this many attempts of a run."""
+
+    attempts: int
+    reason: str
 
 
 class Track(Record):
@@ -313,6 +322,7 @@ class Worker(Record, kw_only=True):
     leaving: bool = False
     declined: dict[str, Decline] = {}
     tracks: dict[str, Track] = {}  # by run
+    limits: dict[str, Limit] = {}  # by run
     unseen_folders: list[str] = []  # runs whose folder it cannot see
     usage: dict[str, Usage] = {}
 

@@ -95,7 +95,7 @@ def serve(index, url, study_id, timeline, options):
 
     async def execute(supervisor):
         timeline.note("placed", supervisor.attempt.cards[0])
-        supervisor.usage.doing, supervisor.usage.gpu_mib = "", 40000
+        supervisor.usage.loading, supervisor.usage.gpu_mib = "", 40000
         ending = await asyncio.wrap_future(threads.submit(server.perform, supervisor.attempt))
         supervisor.over.set()
         timeline.note("freed", supervisor.attempt.cards[0])

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tunequeue.model import Attempt, Card, Location, Need, PoolSnapshot, Process, RunRecord, Usage, Worker
+from tunequeue.model import Attempt, Card, Limit, Location, Need, PoolSnapshot, Process, RunRecord, Usage, Worker
 from tunequeue.policy import packing
 from tunequeue.policy.demand import gpus_wanted
 from tunequeue.policy.placement import plan
@@ -536,3 +536,11 @@ def test_a_large_pool_fills_over_several_rounds():
     rounds = [simulation.dispatch() for _ in range(3)]
     assert [(len(decided.starts), decided.partial) for decided in rounds] == [(32, True), (32, True), (16, False)]
     assert len({attempt.cards[0] for attempt in simulation.pool.attempts}) == 80
+
+
+@pytest.mark.parametrize("most", [0, 1])
+def test_a_run_at_a_workers_limit_says_why_and_keeps_no_gpu_from_others(most):
+    limited = worker(sizes=(24, 24, 24), limits={"a": Limit(most, "is still importing x")})
+    decided = plan(PoolSnapshot(workers=[limited], runs=[run("a", priority=1), run("b")]))
+    assert Counter(start.run for start in decided.starts) == Counter(a=most, b=3 - most)
+    assert "w is still importing x" in decided.reasons["a"].reason

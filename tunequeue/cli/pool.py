@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import logging
 import os
-import select
 import signal
 import socket
 import time
@@ -15,6 +14,7 @@ import typer
 
 from tunequeue.cli.common import PasswordFile, Url, has_pool, reach
 from tunequeue.errors import OptionError, PoolError
+from tunequeue.util.descriptors import readable
 from tunequeue.util.text import count, plain
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ def worker(
 
     def released() -> bool:
         # A child that the script forked may hold the lifeline open after the script has gone.
-        return bool(owner) and (os.getppid() != parent or bool(select.select([0], [], [], 0)[0]))
+        return bool(owner) and (os.getppid() != parent or bool(readable([0], 0)))
 
     def joined() -> None:
         if lifeline:

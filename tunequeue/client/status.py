@@ -130,7 +130,8 @@ class Status:
         }
 
     def _trial(self, attempt: Attempt) -> dict[str, Any]:
-        doing = self._usage.get(attempt.id, Usage()).doing or ("starting" if attempt.number is None else "")
+        usage = self._usage.get(attempt.id, Usage())
+        doing = usage.doing or usage.loading or ("starting" if attempt.number is None else "")
         leaving = attempt.preempt or attempt.kill_at is not None
         return {
             "study": self._runs[attempt.run].study_name,

@@ -28,6 +28,8 @@ from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
 from tunequeue.version import PYTHON
 
+_IN_MEMORY_BYTES = 2**22  # so that a script can keep hundreds of runs without a descriptor for each
+
 
 class Submission:
     """Keeps the package, so that the run can be sent again if Redis loses it or takes its caller for dead."""
@@ -46,7 +48,7 @@ class Submission:
         brings_worker = local and not any(not worker.owner and not worker.leaving for worker in pool.workers)
         self.worker: OwnWorker | None = own_worker(local) if local and brings_worker else None
 
-        self._package = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+        self._package = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 (it lives as long as this object)
         weakref.finalize(self, self._package.close)
         objective = options.pop("func"), tuple(options.pop("catch", ()))
         setup, include = options.pop("setup", None), options.pop("include", ())

@@ -2,11 +2,13 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 import os
 import shutil
 import signal
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,6 +29,7 @@ class TrialProcess:
         self.server = server
         self.pid = 0
         self.exit_code: int | None = None  # None also if it went down with its fork server
+        self.never_forked = ""  # why not
         self.gone = asyncio.Event()
         self.printed = OutputBuffer()
         self.on_message: Callable[[protocol.Message], None] = lambda message: None
@@ -56,7 +59,8 @@ class TrialProcess:
         self.channel.drain()
         self.channel.close()
         self.output.close()
-        self.stack_file.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.stack_file.unlink()
         self.exit_code = code
         self.gone.set()
 
@@ -67,6 +71,8 @@ class ForkServerHandle:
         self.spec = spec
         self.settled = asyncio.Event()
         self.failure: Ending | None = None  # why it gives no more trials
+        self.owes_answer = True  # it has neither become ready, nor has an attempt been told why not
+        self.loading, self.started = "starting its fork server", time.monotonic()
         self.fresh_because = ""
         self.gone = asyncio.Event()
         self._others = others
@@ -87,18 +93,24 @@ class ForkServerHandle:
 
     def _on_message(self, message: protocol.Message | None) -> None:
         match message:
+            case protocol.Loading(what):
+                self.loading = what
             case protocol.Ready(fresh_because):
                 if fresh_because and not self.fresh_because:
                     log.warning(
                         "Trials of %r start from fresh interpreters: %s.", self.spec.run.study_name, fresh_because
                     )
-                self.fresh_because = fresh_because
+                self.fresh_because, self.owes_answer = fresh_because, False
                 self.settled.set()
             case protocol.Ended(ending):
                 self.failure = ending
             case protocol.Forked(pid):
                 self._trials[pid] = self._forking.popleft()
                 self._trials[pid].forked(pid)
+            case protocol.ForkFailed(reason):
+                trial = self._forking.popleft()
+                trial.never_forked = reason
+                trial.ended(None)
             case protocol.Exited(pid, code):
                 self._trials.pop(pid).ended(code)
             case None:
@@ -107,6 +119,12 @@ class ForkServerHandle:
     def note_late_imports(self, names: list[str]) -> None:
         for name in names:
             self._late_imports.setdefault(name, False)
+
+    async def why_closed(self) -> Ending:
+        await self.gone.wait()
+        assert self.failure
+        self.owes_answer = False
+        return self.failure
 
     def fork(self) -> TrialProcess:
         (ours, theirs), (reader, writer) = socket.socketpair(), os.pipe()

@@ -1,5 +1,6 @@
 """Starting a fork server. This imports little, so that a worker can do it before its own imports."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -41,8 +42,15 @@ class Launch:
     def __init__(self, chosen: dict[str, str]) -> None:
         self.environment = server_environment(chosen)
         self.socket, theirs = socket.socketpair()
-        self.output, writer = os.pipe()
-        with theirs, open(writer, "wb") as output:
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self.socket)
+            self.output, writer = os.pipe()
+            on_failure.callback(os.close, self.output)
+            self._start(theirs, writer)
+            on_failure.pop_all()
+
+    def _start(self, theirs: socket.socket, writer: int) -> None:
+        with open(writer, "wb") as output:
             # Collecting garbage during imports finds little, and slows them by a tenth.
             start = "import gc; gc.disable(); from tunequeue.forkserver.server import main; main()"
             self.process = subprocess.Popen(

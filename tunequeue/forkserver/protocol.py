@@ -37,6 +37,12 @@ class Assignment(_Message):
     memory_fraction: float
 
 
+class Loading(_Message):
+    """What a fork server or a trial process is at before there is a trial. With nothing, a trial process is done."""
+
+    what: str
+
+
 class Ready(_Message):
     fresh_because: str = ""  # why trials cannot be forked
 
@@ -49,6 +55,10 @@ class Fork(_Message):
 
 class Forked(_Message):
     pid: int
+
+
+class ForkFailed(_Message):
+    reason: str
 
 
 class Exited(_Message):
@@ -80,7 +90,8 @@ class Ended(_Message):
     late_imports: list[str] = []  # library modules that it had to import, and the next trials should not
 
 
-Message = PrepareRun | Assignment | Ready | Fork | Forked | Exited | Claimed | Reported | Waiting | Ended
+_FromWorker = PrepareRun | Assignment | Fork
+Message = _FromWorker | Loading | Ready | Forked | ForkFailed | Exited | Claimed | Reported | Waiting | Ended
 
 
 class Channel(MessageChannel[Message]):

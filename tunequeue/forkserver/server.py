@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import select
 import shutil
 import signal
 import socket
@@ -11,11 +10,12 @@ import sys
 import time
 from typing import NoReturn
 
-from tunequeue.forkserver.protocol import Channel, Ended, Exited, Fork, Forked, PrepareRun, Ready
+from tunequeue.forkserver.protocol import Channel, Ended, Exited, Fork, Forked, ForkFailed, Loading, PrepareRun, Ready
 from tunequeue.forkserver.warm_up import warm_up
 from tunequeue.trial import context, endings, process, resources
 from tunequeue.trial.runtime import RunRuntime
 from tunequeue.util import processes
+from tunequeue.util.descriptors import readable
 
 _KILL_SECONDS = 10
 
@@ -37,12 +37,13 @@ class _ForkServer:
         with contextlib.suppress(Exception):  # `setup` may have made errors of warnings, say
             warm_up()
         self._settle()
+        requests, signals = self._channel.socket.fileno(), self._signals.fileno()
         while True:
-            ready, _, _ = select.select([self._channel.socket, self._signals], [], [], 0.002 if self._ended else None)
-            if self._signals in ready:
+            ready = readable([requests, signals], 0.002 if self._ended else None)
+            if signals in ready:
                 self._signals.recv(4096)
             self._reap()
-            if self._channel.socket in ready:
+            if requests in ready:
                 descriptors: list[int] = []
                 if not isinstance(request := self._channel.receive(descriptors=descriptors), Fork):
                     return
@@ -67,12 +68,17 @@ class _ForkServer:
             self._runtime.journal.sync()
         gc.freeze()  # a collection in a child would touch, and so copy, every page of the fork server
         parent = os.getpid()
-        if (pid := os.fork()) == 0:
-            self._become_trial(parent, descriptor, output)
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self._channel.send(ForkFailed(os.strerror(error.errno or 0)))
+        else:
+            if pid == 0:
+                self._become_trial(parent, descriptor, output)
+            self._trials.add(pid)
+            self._channel.send(Forked(pid))
         os.close(descriptor)
         os.close(output)
-        self._trials.add(pid)
-        self._channel.send(Forked(pid))
 
     def _become_trial(self, parent: int, descriptor: int, output: int) -> NoReturn:
         try:
@@ -134,6 +140,8 @@ def main() -> None:
             processes.outlive_parent()  # from here on there are trials' trees to clear up
             with contextlib.suppress(ConnectionError):
                 _ForkServer(runtime, channel).serve()
+        except Exception as error:
+            fail(error)
         finally:
             _leave(spec, runtime)
 
@@ -145,7 +153,7 @@ def main() -> None:
 
     try:
         processes.die_with_parent()  # nothing reads the channel while `setup` runs, which may take long
-        runtime = RunRuntime(spec)
+        runtime = RunRuntime(spec, lambda what: channel.send(Loading(what)))
         runtime.enter()
         gc.freeze()
         gc.enable()

@@ -7,7 +7,7 @@ This file is run as a bare script, to start quickly, and so imports nothing of t
 import contextlib
 import ctypes
 import os
-import select
+import selectors
 import signal
 import socket
 import subprocess
@@ -20,6 +20,13 @@ _FIRST_MEMBER_SECONDS = 30
 def _stop_with_keeper() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
+def _readable(sockets: list[socket.socket], seconds: float) -> list[object]:
+    with selectors.PollSelector() as selector:  # descriptors keep their numbers from the script, which may be high
+        for one in sockets:
+            selector.register(one, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(seconds)]
 
 
 def main(server: str, listener_fd: str, lock_fd: str) -> None:
@@ -35,7 +42,7 @@ def main(server: str, listener_fd: str, lock_fd: str) -> None:
     members: list[socket.socket] = []
     leaving: list[socket.socket] = []
     while redis.poll() is None:
-        ready, _, _ = select.select([listener, alive, *members], [], [], 1 if members else _FIRST_MEMBER_SECONDS)
+        ready = _readable([listener, alive, *members], 1 if members else _FIRST_MEMBER_SECONDS)
         if listener in ready:
             members.append(listener.accept()[0])
             with contextlib.suppress(OSError):

@@ -4,13 +4,19 @@ import enum
 import functools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, distribution_to_json, json_to_distribution
 
+from tunequeue.errors import OptionError
+
 _FORMS = "forms"  # an extra field, which Optuna ignores: where JSON has made lists of tuples, and text of keys
+_DEEPEST = 100  # every reader must be able to copy and pickle it, wherever its stack stands
+_LARGEST = 64 * 10**6
+_SPLIT_LETTER = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")  # JSON would read these two as one
 
 
 class Op(enum.IntEnum):
@@ -36,9 +42,13 @@ def _simplify(value: Any) -> Any:
 
 def _lost_forms(value: object, path: tuple[str | int, ...] = ()) -> Iterator[tuple[object, list[object] | None]]:
     """The paths of tuples, and of dicts with their keys if any is not text. Innermost first."""
+    if len(path) > _DEEPEST:
+        raise OptionError(f"A study holds nothing that is nested over {_DEEPEST} deep, or holds itself. Flatten it.")
     parts: Iterable[tuple[str | int, object]] = ()
     if isinstance(value, dict):
-        parts = ((key if isinstance(key, str) else json.dumps(key), item) for key, item in value.items())
+        parts = {key if isinstance(key, str) else json.dumps(key): item for key, item in value.items()}.items()
+        if len(parts) < len(value):
+            raise OptionError("A study holds no dict with two keys that read alike, such as 1 and '1'. Rename one.")
     elif isinstance(value, list | tuple):
         parts = enumerate(value)
     for key, item in parts:
@@ -51,8 +61,17 @@ def _lost_forms(value: object, path: tuple[str | int, ...] = ()) -> Iterator[tup
 
 
 def _dumps(fields: dict[str, Any]) -> str:
+    """JSON that `decode` turns into the same again. Raises for what it cannot hold."""
     forms = list(_lost_forms(fields))
-    return json.dumps(fields | {_FORMS: forms} if forms else fields, default=_simplify, separators=(",", ":"))
+    text = json.dumps(fields | {_FORMS: forms} if forms else fields, default=_simplify, separators=(",", ":"))
+    if len(text) > _LARGEST:
+        raise OptionError(
+            f"This value takes {len(text) / 1e6:,.0f} MB, and a study holds none over {_LARGEST // 10**6} MB",
+            step="Write it to a file in tunequeue.current().directory, or use save_checkpoint.",
+        )
+    if "\\ud" in text and _SPLIT_LETTER.search(json.dumps(fields, default=_simplify, ensure_ascii=False)):
+        raise OptionError("A study holds no text with a letter that is split into two UTF-16 surrogates. Join them.")
+    return text
 
 
 def decode(text: bytes | str) -> dict[str, Any]:

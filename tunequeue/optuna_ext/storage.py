@@ -17,7 +17,7 @@ from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.entries import Op
 from tunequeue.optuna_ext.journal import Journal
 from tunequeue.optuna_ext.private import FrozenStudy
-from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
+from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY, ReplayedStudy
 from tunequeue.store import catalog, studies
 from tunequeue.store.checkpoints import delete_all
 from tunequeue.store.client import Refused, Store
@@ -119,6 +119,7 @@ class JournalsStorage(BaseStorage):
                 trial = copy.copy(trial)  # from a running study: here it has no attempt, and needs one
                 trial.state = TrialState.WAITING
             entry = entries.encode(Op.CREATE_TRIAL, study_id=0, **_trial_fields(trial))
+            ReplayedStudy(study_id).apply(entries.decode(entry))  # what cannot be read must fail here, not in readers
             replaces, seed = (n if isinstance(n, int) else None for n in map(trial.system_attrs.get, (REPLACES, SEED)))
             number = self._journal(study_id).write(entry, state=trial.state.name, replaces=replaces, seed=seed)
         return study_id * TRIALS_PER_STUDY + number
@@ -140,10 +141,11 @@ class JournalsStorage(BaseStorage):
         self, trial_id: int, param_name: str, param_value_internal: float, distribution: BaseDistribution
     ) -> None:
         text = entries.encode_distribution(distribution)
-        value = param_value_internal
+        value, stored = param_value_internal, entries.decode_distribution(text)
+        stored.to_external_repr(value)  # what cannot be read must fail here, not in readers
         self._write(trial_id, Op.PARAM, param_name=param_name, param_value_internal=value, distribution=text)
         replayed = self._journal(trial_id // TRIALS_PER_STUDY).replayed
-        replayed.check_distribution(param_name, entries.decode_distribution(text))
+        replayed.check_distribution(param_name, stored)
 
     def set_trial_state_values(self, trial_id: int, state: TrialState, values: Sequence[float] | None = None) -> bool:
         moment = "datetime_complete" if state.is_finished() else "datetime_start"

@@ -45,6 +45,12 @@ def serves(worker: Worker, run: RunRecord) -> bool:
     return worker.owner == run.owner
 
 
+def takes(worker: Worker, run: RunRecord) -> bool:
+    """Whether the worker would start any attempt of the run just now."""
+    limit = worker.limits.get(run.id)
+    return serves(worker, run) and not doubts.why_declined(worker, run) and not (limit and limit.attempts == 0)
+
+
 def left_of_total(run: RunRecord, under_way: int) -> int:
     return sys.maxsize if run.total_trials is None else run.total_trials - run.study_finished - under_way
 
@@ -95,11 +101,7 @@ def gpus_wanted(worker: Worker, pool: PoolSnapshot) -> tuple[bool, int]:
             card.memory_mib >= run.gpu_memory_mib and has_labels(Device(worker, card), run.where)
             for card in worker.cards
         )
-        if (
-            serves(worker, run)
-            and 0 < math.ceil(cards / run.processes) <= suitable
-            and not doubts.why_declined(worker, run)
-        ):
+        if takes(worker, run) and 0 < math.ceil(cards / run.processes) <= suitable:
             active = True
             wanted = demand(run, pool, under_way[run.study])
             arriving = any(
@@ -108,6 +110,20 @@ def gpus_wanted(worker: Worker, pool: PoolSnapshot) -> tuple[bool, int]:
             if wanted.ready or wanted.fresh or arriving:
                 width = max(width, min(cards, suitable))
     return active, width
+
+
+def others_wait(worker: Worker, run: RunRecord, pool: PoolSnapshot) -> bool:
+    """Whether another run, or another pool of the host, could use a slot that this run has on the worker."""
+    if run.gpus != 0 and any(card.away for card in worker.cards):
+        return True
+    under_way = promised(pool)
+    for other in pool.runs:
+        same_kind = not worker.cards or (other.gpus == 0) == (run.gpus == 0)
+        if other.id != run.id and same_kind and takes(worker, other) and has_labels(Device(worker, None), other.where):
+            wanted = demand(other, pool, under_way[other.study])
+            if wanted.ready or wanted.fresh:
+                return True
+    return False
 
 
 def _halt(run: RunRecord, pool: PoolSnapshot) -> str:

@@ -1,14 +1,17 @@
 """What becomes of a trial, given how its attempt ended."""
 
+import re
 from typing import Literal
 
 import msgspec
 
 from tunequeue.model import Attempt, Doubt, Need, Record, Result, TrialRecord
+from tunequeue.util.text import storable
 
 MOST_LOSSES = 3
 _MOST_CRASHES = 2
 _MOST_OVERFLOWS = 4
+_MOST_SHORTAGES = 6
 
 EndingKind = Literal[
     "complete",
@@ -19,6 +22,7 @@ EndingKind = Literal[
     "timeout",
     "out_of_memory",
     "gpu_fault",
+    "starved",  # the host would not give it a process or a thread
     "lost",  # with its worker or fork server, of which it may be the cause
     "declined",
     "unreachable_checkpoint",
@@ -61,6 +65,11 @@ _GPU_FAULTS = (
     "uncorrectable ecc error",
     "fallen off the bus",
 )
+_STARVED = re.compile(
+    r"can't start new thread|thread creation failed|pthread_create failed|cannot fork"
+    r"|fork: (retry: )?(resource temporarily unavailable|cannot allocate memory)"
+    r"|fork(_exec)?\(\)?\n(.{0,200}\n)?.{0,40}error: \[errno 1[12]\]"  # the end of a program's Python traceback
+)
 
 
 class Ending(Record):
@@ -78,6 +87,9 @@ class Ending(Record):
     reports: int = 0
     worker: str = ""  # by name
 
+    def __post_init__(self) -> None:
+        self.message, self.traceback = storable(self.message), storable(self.traceback)
+
 
 class Circumstances(Record):
     trial: TrialRecord | None = None
@@ -86,6 +98,7 @@ class Circumstances(Record):
     had_neighbour: bool = False
     card_mib: int = 0
     largest_card_mib: int = 0
+    had_host: bool = False  # its objective was running, and no other trial was on its worker
 
 
 class Verdict(Record):
@@ -96,7 +109,7 @@ class Verdict(Record):
     failure: Literal["", "always", "until_one_completes"] = ""
     explanation: str = ""
     need: Need | None = None
-    count: Literal["", "crashes", "losses", "overflows"] = ""
+    count: Literal["", "crashes", "losses", "overflows", "shortages"] = ""
     crowd_limit: int | None = None
     doubt: Doubt | None = None
 
@@ -109,7 +122,7 @@ def classify_error(descriptions: list[str], on_gpu: bool) -> EndingKind:
         return "out_of_memory"
     if on_gpu and any(sign in text for sign in _GPU_FAULTS):
         return "gpu_fault"
-    return "error"
+    return "starved" if _STARVED.search(text) else "error"
 
 
 def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
@@ -140,6 +153,11 @@ def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
             return Verdict("FAIL", "crashed", "always", f"{reason}; the last time, {ending.message}")
         case "out_of_memory":
             return _judge_overflow(ending, attempt, seen)
+        case "starved" if seen.had_host and seen.trial:
+            if seen.trial.shortages + 1 < _MOST_SHORTAGES:
+                return Verdict(count="shortages")
+            reason = f"it could not start a process or thread in {_MOST_SHORTAGES} tries with a worker to itself"
+            return Verdict("FAIL", "error", "always", f"{reason}: {ending.message}")
         case "unreachable_checkpoint":
             return Verdict(need=msgspec.structs.replace(attempt.need, folder=True))
         case _:

@@ -178,6 +178,7 @@ class _Planner:
                 usable = self._within_reach(self._obstacles(request))
                 able = {device.worker.id for device in usable} if arrangements(usable, request) else set()
                 busy = {a.worker for a in self._pool.attempts if a.run == run.id} | {start.worker for start in starts}
+                busy |= {worker.id for worker in self._pool.workers if run.id in worker.limits}  # it is getting to one
                 standing[need.doubt] = doubts.stands(need.doubt, run, self._pool.workers, able, busy)
             if standing[need.doubt]:
                 self._plan.failures.append((run.id, number))
@@ -233,7 +234,17 @@ class _Planner:
             device for device, obstacle in obstacles.items() if not obstacle or obstacle.kind <= Severity.OTHER_POOL
         ]
 
+    def _at_limit(self, device: Device, request: Request) -> Obstacle | None:
+        """Whether the worker has all the attempts of this run that it can take just now."""
+        worker = device.worker
+        if not (limit := worker.limits.get(request.run.id)):
+            return None
+        present = sum(a.run is request.run for other in self._hosts[worker.id] for a in other.allocations)
+        return Obstacle(Severity.OUTSIDE, f"{worker.name} {limit.reason}") if present >= limit.attempts else None
+
     def _fullness(self, device: Device, allocations: list[Allocation], request: Request) -> Obstacle | None:
+        if limited := self._at_limit(device, request):
+            return limited
         packing = request.gpus == "auto" and allocations
         others = [t for s in self._hosts[device.worker.id] if s is not device for t in s.allocations] if packing else []
         return fit.fullness(device, allocations, request, others + allocations)
@@ -355,6 +366,7 @@ class _Planner:
         free = [
             s for s in self._within_reach(obstacles) if (s.card or request.processes > 1) and s not in self._reserved
         ]
+        free = [device for device in free if not self._at_limit(device, request)]
         ways = arrangements(sorted(free, key=lambda device: device.load), request)
         if kept := min(ways, key=lambda way: sum(device.load for device in way), default=None):
             self._reserved |= dict.fromkeys(

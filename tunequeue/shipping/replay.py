@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import msgspec
 
@@ -91,13 +91,14 @@ def in_order(imports: list[Imported], needed: Collection[str]) -> list[Imported]
     return imports
 
 
-def again(imports: Iterable[Imported]) -> Iterator[tuple[str, BaseException]]:
+def again(imports: Iterable[Imported], on_import: Callable[[str], None]) -> Iterator[tuple[str, BaseException]]:
     """Import them, and yield each that fails and may be missed.
 
     A worker need not have a library that only the script itself uses, to plot its results for example.
     """
     for imported in imports:
         if imported.of_project or imported.for_effect:  # the fork server has tried the others
+            on_import(imported.module)
             try:
                 importlib.import_module(imported.module)
             except (Exception, SystemExit) as error:

@@ -6,6 +6,7 @@ import functools
 import logging
 import re
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any, NamedTuple, Self, TypeVar
@@ -28,6 +29,8 @@ ACL_RULES = "~tunequeue:* ~rq:* &tunequeue:* +@all -@dangerous +info"
 _OLDEST_REDIS = (6, 2)
 _LUA_FILES = "records entries trials shared studies runs schedule gangs attempts workers outputs migrate main"
 _PIECE_BYTES = 2**20  # each piece gets its own socket timeout, so a slow network can still carry a large value
+_LUA_DIGITS = 14  # cjson rounds a longer number, and writes it with an exponent
+_LONG_NUMBER = re.compile(rb"[:,\[]-?\d{%d}" % (_LUA_DIGITS + 1))
 
 
 class OlderWorkers(PoolError):
@@ -55,11 +58,29 @@ class Reply(NamedTuple):
     raw: list[Any]
 
     def read(self, kind: type[T]) -> T:
-        return msgspec.json.decode(self.json, type=kind)
+        return from_lua(self.json, kind)
 
     @property
     def fields(self) -> dict[str, Any]:
         return msgspec.json.decode(self.json) or {}
+
+
+def to_lua(value: object) -> bytes:
+    """As JSON in which whole numbers that Lua would round are text. `from_lua` makes numbers of them again."""
+    json = msgspec.json.encode(value)
+    return msgspec.json.encode(_quote_long(msgspec.to_builtins(value))) if _LONG_NUMBER.search(json) else json
+
+
+def _quote_long(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _quote_long(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_quote_long, value))
+    return str(value) if isinstance(value, int) and abs(value) >= 10**_LUA_DIGITS else value
+
+
+def from_lua(json: bytes, kind: type[T]) -> T:
+    return msgspec.json.decode(json, type=kind, strict=False)
 
 
 def pieces(data: bytes) -> list[memoryview]:
@@ -85,13 +106,21 @@ def open_client(url: str) -> redis.Redis:
     )
 
 
+_clients: weakref.WeakValueDictionary[str, redis.Redis] = weakref.WeakValueDictionary()
+
+
+def _shared_client(url: str) -> redis.Redis:
+    """One for each URL, so that a script's connections do not grow with the studies that it keeps."""
+    return _clients.get(url) or _clients.setdefault(url, open_client(url))
+
+
 class Store:
     """Every operation is safe to repeat, so a store that `retries` repeats it until Redis answers."""
 
     def __init__(self, url: str, revive: Callable[[], None] | None = None, client: redis.Redis | None = None):
         self.url = url
         self.name = "the local pool's Redis" if revive else f"Redis at {without_login(url)}"
-        self.client = client or open_client(url)
+        self.client = client or _shared_client(url)
         self.retries = True
         self.on_trouble: Callable[[str], None] = _log_trouble  # gets "" when the trouble is over
         self._revive = revive
@@ -120,7 +149,7 @@ class Store:
 
     def call(self, op: str, raw: Sequence[bytes | memoryview] = (), /, **args: object) -> Reply:
         """Run one operation of lua/, after migrating a pool of an older format. Raises `Refused` if it declines."""
-        json = msgspec.json.encode({name: value for name, value in args.items() if value is not None})
+        json = to_lua({name: value for name, value in args.items() if value is not None})
         refusal, answer, *rest = self.with_retry(lambda: self._script(args=[op, json, *raw]))
         reply = Reply(answer, rest[0] if rest else [])
         if refusal == b"older_format":

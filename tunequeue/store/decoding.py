@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from tunequeue.model import PROTOCOL, Attempt, Location, PoolSnapshot, Process, Record, RunRecord, Worker
-from tunequeue.store.client import Reply
+from tunequeue.store.client import Reply, from_lua
 
 T = TypeVar("T")
 
@@ -30,14 +30,14 @@ def each(records: Sequence[bytes], kind: type[T]) -> list[T]:
     found = []
     for record in records:
         with contextlib.suppress(ValueError):
-            found.append(msgspec.json.decode(record, type=kind))
+            found.append(from_lua(record, kind))
     return found
 
 
 def run(id: str, record: bytes) -> RunRecord:
     """The run, or one that stands in for it and says in `set_aside` why this process cannot work on it."""
     try:
-        if (decoded := msgspec.json.decode(record, type=RunRecord)).protocol <= PROTOCOL:
+        if (decoded := from_lua(record, RunRecord)).protocol <= PROTOCOL:
             return decoded
         reason = ""
     except ValueError as error:
@@ -57,7 +57,7 @@ def pool(reply: Reply) -> PoolSnapshot:
     def readable(listed: Sequence[bytes], kind: type[T]) -> Iterator[T]:
         for id, record in pairs(listed):
             try:
-                yield msgspec.json.decode(record, type=kind)
+                yield from_lua(record, kind)
             except ValueError as error:
                 snapshot.set_aside.append(f"{kind.__name__} {id} is set aside, as its record cannot be read ({error}).")
 

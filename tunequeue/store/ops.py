@@ -24,9 +24,10 @@ from tunequeue.policy.gangs import RankInfo, weight
 from tunequeue.policy.outcomes import Ending, Verdict
 from tunequeue.store import decoding
 from tunequeue.store.client import Refused, Store, pieces
+from tunequeue.util.text import storable
 
-Action = Literal["acknowledge", "unshared", "note", "pause", "resume", "close", "stop", "interrupt"]
-_LONGEST_ERROR = 8000
+Action = Literal["acknowledge", "unshared", "note", "pause", "resume", "close", "expire", "stop", "interrupt"]
+_LONGEST_ERROR, _LONGEST_NOTE = 8000, 2000
 FENCED = "this attempt no longer owns its trial"
 
 
@@ -133,6 +134,11 @@ def latest_failure(store: Store, run: RunRecord) -> Ending:
 
 def steer(store: Store, run_id: str, action: Action, **details: object) -> None:
     store.call("steer", run=run_id, action=action, **details)
+
+
+def note(store: Store, run_id: str, topic: str, text: str) -> None:
+    """Have the run say this, unless it has a note on the topic already."""
+    steer(store, run_id, "note", topic=storable(topic, _LONGEST_NOTE), text=storable(text, _LONGEST_NOTE))
 
 
 def fail_run(store: Store, run_id: str, ending: Ending) -> None:

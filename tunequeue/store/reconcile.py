@@ -1,7 +1,8 @@
 """Clearing up after workers and callers that have gone. Anyone may do this, at any time."""
 
 from tunequeue.model import PoolSnapshot, RunRecord
-from tunequeue.policy.demand import serves, timed_out
+from tunequeue.policy.demand import serves, takes, timed_out
+from tunequeue.policy.doubts import is_suspect
 from tunequeue.policy.outcomes import Circumstances, Ending, judge
 from tunequeue.store import ops
 from tunequeue.store.client import Store, log
@@ -63,7 +64,16 @@ def _end_runs(store: Store, pool: PoolSnapshot) -> bool:
         elif timed_out(run, pool) and not run.closed:
             ops.steer(store, run.id, "close", why="timeout")
             acted = True
+        elif timed_out(run, pool) and not run.attempts and _is_held_back(run, pool):
+            ops.steer(store, run.id, "expire")
+            acted = True
     return acted
+
+
+def _is_held_back(run: RunRecord, pool: PoolSnapshot) -> bool:
+    """Whether its trials wait for something that may never end, such as a `setup` that hangs."""
+    willing = [worker for worker in pool.workers if takes(worker, run) and not is_suspect(worker, run)]
+    return not willing and any(run.id in worker.limits for worker in pool.workers)
 
 
 def _needs_caller(run: RunRecord, pool: PoolSnapshot) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import select
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from tunequeue.errors import TrialError
 from tunequeue.sweep import boot
 from tunequeue.trial import context
+from tunequeue.util.descriptors import readable
 
 _POLL_SECONDS = 0.05
 _NOTES_SECONDS = 1
@@ -88,7 +88,7 @@ class Child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(seconds)
             return b""
-        if not select.select([self._pipe], [], [], seconds)[0]:
+        if not readable([self._pipe], seconds):
             return b""
         data = os.read(self._pipe, _PIPE_BYTES)
         self._open = bool(data)

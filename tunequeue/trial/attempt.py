@@ -32,6 +32,7 @@ from tunequeue.trial import context, endings, resources
 from tunequeue.trial.pausing import pause
 from tunequeue.trial.runtime import RunRuntime
 from tunequeue.trial.saving import Saver
+from tunequeue.util.text import storable
 
 _REPORT_INTERVAL = 0.05
 
@@ -74,7 +75,7 @@ class TrialAttempt:
             shared.refresh()
         with study._lock_for_hooks():
             shortage = exhaustion.shortage(study) if attempt.number is None else None
-            outputs = Outputs(runtime.spec.host, endings.storable(str(runtime.outputs_root())))
+            outputs = Outputs(runtime.spec.host, storable(str(runtime.outputs_root())))
             claim = ops.claim(runtime.store, attempt, os.urandom(6).hex(), outputs, not shortage, self._roster)
             if claim is None:
                 return Ending(shortage or "deferred")
@@ -208,7 +209,7 @@ class TrialAttempt:
             self._advised = True
             if text := advice.on_pruning(self._study.pruner, runtime.journal.replayed.trials()):
                 with contextlib.suppress(Unavailable):
-                    ops.steer(runtime.store.no_retry(), runtime.run.id, "note", topic="pruner", text=text)
+                    ops.note(runtime.store.no_retry(), runtime.run.id, "pruner", text)
         return decision
 
     def _show_life(self, is_report: bool = False) -> None:
@@ -221,7 +222,7 @@ class TrialAttempt:
         print(f"tunequeue: {text}", file=sys.stderr)
         if topic not in self._runtime.run.notes:
             with contextlib.suppress(Unavailable):
-                ops.steer(self._runtime.store, self._runtime.run.id, "note", topic=topic, text=text)
+                ops.note(self._runtime.store, self._runtime.run.id, topic, text)
 
     def log(self, step: int, metric: str, value: bytes) -> None:
         try:
@@ -259,7 +260,7 @@ def announce_waits(runtime: RunRuntime, study: TrialStudy, channel: Channel, att
 def _as_values(returned: Any, wanted: int) -> list[float]:
     """Nothing, unless the objective returned the right count of numbers."""
     items = returned if isinstance(returned, Sequence) else [returned]
-    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if len(items) == wanted and not any(map(math.isnan, items)):
             return list(map(float, items))
     return []

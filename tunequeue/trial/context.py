@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any, Protocol, SupportsFloat
 
 from tunequeue.errors import OptionError
+from tunequeue.util.text import storable
 
 _NOTHING: Any = object()
+_LONGEST_NAME = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +111,11 @@ def log(step: int, **metrics: SupportsFloat) -> None:
     """Record further curves beside the one that `trial.report` prunes by."""
     try:
         step, values = int(step), {name: float(value) for name, value in metrics.items()}
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise OptionError(f"tunequeue.log takes a whole step and a single number for each metric: {error}") from None
+    for name in values:
+        if storable(name, _LONGEST_NAME) != name:
+            raise OptionError(f"A metric's name is Unicode text of up to {_LONGEST_NAME:,} letters, not {name!a:.60}.")
     for name, value in values.items() if running else ():
         running.log(step, name, json.dumps(value).encode())  # type: ignore[union-attr]
 

@@ -1,5 +1,6 @@
 """What an exception means for the attempt that it ended."""
 
+import errno
 import sys
 import traceback
 from collections.abc import Iterator
@@ -8,8 +9,7 @@ from tunequeue.errors import Preempted, Released, TrialError, Unavailable
 from tunequeue.policy.outcomes import Ending, EndingKind, classify_error
 from tunequeue.shipping import exceptions
 from tunequeue.trial.runtime import RunRuntime
-
-_LONGEST_TEXT = 100_000
+from tunequeue.util.text import storable
 
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
@@ -21,12 +21,6 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
                 yield from _chain(inner, seen)
 
 
-def storable(text: str) -> str:
-    if len(text) > _LONGEST_TEXT:
-        text = f"{text[: _LONGEST_TEXT // 2]}\n...\n{text[-_LONGEST_TEXT // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _describe(error: BaseException) -> str:
     return storable("".join(traceback.format_exception_only(error)).strip())
 
@@ -35,12 +29,25 @@ def _with_traceback(kind: EndingKind, error: BaseException, message: str = "") -
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("tunequeue."):
         frames = frames.tb_next
-    text = storable("".join(traceback.format_exception(type(error), error, frames)))
+    text = "".join(traceback.format_exception(type(error), error, frames))
     if type(error) is TrialError:  # a sweep's program has failed, and our frames say nothing of why
         text = ""
     if isinstance(error, SystemExit):
         message = f"the objective called exit({error.code!r})"
     return Ending(kind, message or _describe(error), text, exceptions.pack(error))
+
+
+def _is_failed_fork(error: BaseException) -> bool:
+    """A lock that is taken has the same errno, so it matters what the code that raised it calls."""
+    if not (isinstance(error, OSError) and error.errno in (errno.EAGAIN, errno.ENOMEM) and error.__traceback__):
+        return False
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return any("fork" in name or "spawn" in name for name in innermost.f_code.co_names)
+
+
+def _classify(error: BaseException, on_gpu: bool) -> EndingKind:
+    chain = list(_chain(error, set()))
+    return "starved" if any(map(_is_failed_fork, chain)) else classify_error(list(map(_describe, chain)), on_gpu)
 
 
 def _not_its_fault(error: BaseException, runtime: RunRuntime | None) -> Ending | None:
@@ -57,7 +64,7 @@ def _not_its_fault(error: BaseException, runtime: RunRuntime | None) -> Ending |
 def of_objective(error: BaseException, runtime: RunRuntime, on_gpu: bool, catch: tuple[type, ...]) -> Ending:
     if ending := _not_its_fault(error, runtime):
         return ending
-    kind = classify_error([_describe(cause) for cause in _chain(error, set())], on_gpu)
+    kind = _classify(error, on_gpu)
     return _with_traceback("caught" if kind == "error" and isinstance(error, catch) else kind, error)
 
 
@@ -65,8 +72,8 @@ def of_preparation(error: BaseException, runtime: RunRuntime | None, on_gpu: boo
     """An error before there is a trial, which therefore costs none."""
     if ending := _not_its_fault(error, runtime):
         return ending
-    if classify_error([_describe(cause) for cause in _chain(error, set())], on_gpu) == "gpu_fault":
-        return _with_traceback("gpu_fault", error)
+    if (kind := _classify(error, on_gpu)) in ("gpu_fault", "starved"):
+        return _with_traceback(kind, error)
     ending = _with_traceback("declined", error, f"the run cannot be loaded there: {_describe(error)}")
     ending.hopeless = True
     return ending

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable
 from typing import IO, Any, NoReturn
 
-from tunequeue.forkserver.protocol import STACK_SIGNAL, Assignment, Channel, Ended
+from tunequeue.forkserver.protocol import STACK_SIGNAL, Assignment, Channel, Ended, Loading
 from tunequeue.optuna_ext.in_trial import TrialStudy
 from tunequeue.shipping import settings, source
 from tunequeue.trial import context, endings, resources
@@ -40,12 +40,14 @@ class _Process:
         self.runtime, self._channel = runtime, channel
         self.study = runtime.open_study(runtime.run.study_name)
         self._objective: tuple[Any, tuple[type, ...]] | None = None
+        runtime.on_loading = lambda what: channel.send(Loading(what))
 
     def perform(self, assignment: Assignment) -> Ended:
         announce_waits(self.runtime, self.study, self._channel, assignment.attempt.id)
         try:
             resources.confine(assignment)
             self._objective = self._objective or self._load()
+            self._channel.send(Loading(""))
             attempt = self._attempt(assignment)
         except BaseException as error:
             return Ended(endings.of_preparation(error, self.runtime, bool(assignment.attempt.cards)))
@@ -66,6 +68,7 @@ class _Process:
         manifest, visible = self.runtime.package.manifest, os.environ["CUDA_VISIBLE_DEVICES"]
         settings.apply(manifest.settings)
         self.runtime.script_state.restore()
+        self.runtime.on_loading("loading its objective, and the modules that it uses")
         self.runtime.inherited.renew()
         for stand_in in self.runtime.stand_ins:  # the script's own object becomes the study, wherever it is held
             with contextlib.suppress(KeyError):  # it has been deleted
@@ -160,7 +163,7 @@ def main() -> None:
             _exit()
 
     try:
-        runtime = RunRuntime(assignment.spec)
+        runtime = RunRuntime(assignment.spec, lambda what: channel.send(Loading(what)))
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(assignment.attempt.visible)
         runtime.enter()
         runtime.prepare(go_on, fail, forks=False)

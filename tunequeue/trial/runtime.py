@@ -30,13 +30,15 @@ from tunequeue.store.client import Store
 from tunequeue.trial import gpu_variable, rerun, resources
 from tunequeue.trial.inherited import Inherited
 from tunequeue.trial.script_state import ScriptState
+from tunequeue.util.text import storable
 
 PACKAGE_VARIABLE = "TUNEQUEUE_TRIAL_PACKAGE"
 
 
 class RunRuntime:
-    def __init__(self, spec: PrepareRun) -> None:
-        self.spec, self.run = spec, spec.run
+    def __init__(self, spec: PrepareRun, on_loading: Callable[[str], None]) -> None:
+        """`on_loading` hears of each step that runs others' code, and so may hang."""
+        self.spec, self.run, self.on_loading = spec, spec.run, on_loading
         self.scratch = Path(spec.scratch)
         self.store = Store(spec.url)
         self.study = catalog.by_id(self.store, self.run.study)
@@ -57,7 +59,7 @@ class RunRuntime:
         self._frozen_source = FrozenSource(self.package.manifest, self.scratch / "source")
         if first:
             self._frozen_source.unpack()
-        self.script_state = ScriptState(self.package, self.note)
+        self.script_state = ScriptState(self.package, self.note, on_import=self._on_import)
         self._waiting = {i.module.partition(".")[0] for i in self.package.manifest.imports if i.waits}
 
     def _fetch(self) -> None:
@@ -98,8 +100,13 @@ class RunRuntime:
                 module, _, name = library.partition(":")
                 if library not in self._tried and module.partition(".")[0] not in self._waiting:
                     self._tried.add(library)
+                    self._on_import(module)
                     with contextlib.suppress(Exception, SystemExit):  # a trial that needs it meets the error itself
                         __import__(module, fromlist=[name] if name else [])
+
+    def _on_import(self, module: str) -> None:
+        if module not in sys.modules:
+            self.on_loading(storable(f"importing {module}"))
 
     def fork_hazard(self) -> str:
         """Why trials cannot be forked from this process, or nothing."""
@@ -160,6 +167,7 @@ class RunRuntime:
         changes.enter_context(self._keeping_exit_hooks([]))  # like all that follows the call, they are the script's
         changes.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         rerunning = rerun.Rerunning(manifest.rerun, self.store, arrive)
+        self.on_loading("running its script again")
         rerun.run_script(manifest, rerunning)
 
     def _after_rerun(self) -> None:
@@ -187,10 +195,12 @@ class RunRuntime:
             if forks:
                 changes.enter_context(self._hiding_gpus())
             changes.enter_context(self.script_state.for_setup())
+            self.on_loading("loading its setup=, and the modules that it uses")
             setup = self.call["setup"] if self.call else self.package.load("setup")
             if not forks:  # only now, so that the modules have seen this trial's GPU
                 changes.enter_context(self._hiding_gpus())
             settings.apply_logging(manifest.settings)
+            self.on_loading("running its setup=")
             self.data = setup()
         self.inherited.survey()
         if not self.call:
@@ -213,7 +223,7 @@ class RunRuntime:
         print(f"tunequeue: {text}", file=sys.stderr)
         if topic not in self.run.notes:
             with contextlib.suppress(Unavailable):
-                ops.steer(self.store.no_retry(), self.run.id, "note", topic=topic, text=text)
+                ops.note(self.store.no_retry(), self.run.id, topic, text)
 
     @contextlib.contextmanager
     def _keeping_exit_hooks(self, kept: list[Callable[[], object]]) -> Iterator[None]:

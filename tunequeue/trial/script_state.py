@@ -12,7 +12,14 @@ Note = Callable[[str, str], None]  # takes a topic and a text
 
 
 class ScriptState:
-    def __init__(self, package: Package, note: Note, namespace: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        package: Package,
+        note: Note,
+        namespace: dict[str, Any] | None = None,
+        on_import: Callable[[str], None] = lambda module: None,
+    ) -> None:
+        self._on_import = on_import
         self._package, self._manifest, self._note, self._namespace = package, package.manifest, note, namespace
         self._imported: set[str] = set()
 
@@ -36,7 +43,7 @@ class ScriptState:
     def _import(self, imports: list[replay.Imported]) -> None:
         new = [imported for imported in imports if imported.module not in self._imported]
         self._imported.update(imported.module for imported in new)
-        for module, error in replay.again(new):
+        for module, error in replay.again(new, self._on_import):
             self._note(f"import {module}", f"trials go on without the script's `import {module}`: {error!r:.300}")
 
     def _load(self) -> dict[str, libraries.State]:

@@ -1,6 +1,5 @@
 """Typed messages over a socket: how any two of our processes talk."""
 
-import select
 import socket
 import struct
 import threading
@@ -9,9 +8,12 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from tunequeue.util.descriptors import readable
+
 M = TypeVar("M")
 _LENGTH = struct.Struct("<I")
 _MOST_DESCRIPTORS = 8
+_READ_BYTES = 2**20  # a length that is garbage must not be allocated
 
 
 class MessageChannel(Generic[M]):
@@ -37,7 +39,7 @@ class MessageChannel(Generic[M]):
 
         Descriptors that come with it are added to `descriptors`.
         """
-        while (missing := self._missing()) > 0:
+        while (missing := min(self._missing(), _READ_BYTES)) > 0:
             try:
                 if descriptors is None:
                     data = self.socket.recv(missing, 0 if wait else socket.MSG_DONTWAIT)
@@ -55,9 +57,7 @@ class MessageChannel(Generic[M]):
 
     def poll(self, seconds: float | None) -> bool:
         """Wait until there is something to receive, or the end. False if `seconds` pass first."""
-        poller = select.poll()
-        poller.register(self.socket, select.POLLIN)
-        return bool(poller.poll(None if seconds is None else 1000 * seconds))
+        return bool(readable([self.socket.fileno()], seconds))
 
     def _missing(self) -> int:
         length: int = _LENGTH.unpack_from(self._buffer)[0] if len(self._buffer) >= _LENGTH.size else 0

@@ -34,6 +34,12 @@ def spreadsheet_cell(value: object, keep: str = "") -> object:
     return f"'{text}" if unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@")) else text
 
 
+def storable(text: str, longest: int = 100_000) -> str:
+    """Text that UTF-8 can hold, with lone surrogates spelt out, and without its middle if it is too long."""
+    text = text.encode(errors="backslashreplace").decode()
+    return text if len(text) <= longest else f"{text[: longest // 2]}\n...\n{text[5 - longest // 2 :]}"
+
+
 def without_password(text: str) -> str:
     return _SECRET_IN_URL.sub(lambda m: f"{m[1] or m[3]}***{m[2] or ''}", text)
 

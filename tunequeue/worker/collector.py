@@ -1,16 +1,25 @@
 """Deleting the checkpoints that studies no longer need, in the background, so that no slot waits for it."""
 
 import asyncio
-import contextlib
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 
+from tunequeue.errors import Unavailable
 from tunequeue.store import checkpoints
 from tunequeue.store.client import Store
 
+log = logging.getLogger("tunequeue")
+
 
 def _collect(store: Store, study_id: int) -> None:
-    with contextlib.suppress(KeyError):  # the study has been deleted
+    try:
         checkpoints.collect(store, study_id)
+    except Unavailable:
+        raise
+    except KeyError:
+        pass  # the study has been deleted
+    except Exception:  # one study's trouble must not end the worker
+        log.exception("The checkpoints that study %d no longer needs stay for now:", study_id)
 
 
 class Collector:

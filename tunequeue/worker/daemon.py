@@ -1,20 +1,20 @@
 """The worker daemon: keeps its lease, runs the attempts it is sent, and dispatches while it holds that lease."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import logging
 import shutil
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tunequeue.errors import Unavailable
 from tunequeue.forkserver.launch import Launch
-from tunequeue.model import Attempt, PoolSnapshot
-from tunequeue.policy.demand import gpus_wanted, serves
+from tunequeue.model import Attempt, PoolSnapshot, RunRecord
+from tunequeue.policy.demand import gpus_wanted, others_wait, serves, timed_out
 from tunequeue.policy.outcomes import Ending
 from tunequeue.store import artifacts, ops, queues
 from tunequeue.store.client import Store
@@ -27,8 +27,10 @@ from tunequeue.worker.collector import Collector
 from tunequeue.worker.config import Config
 from tunequeue.worker.dispatcher import Dispatcher
 from tunequeue.worker.gpu.monitor import GpuMonitor, Occupant
+from tunequeue.worker.limits import Limits
 from tunequeue.worker.runs import Runs
 from tunequeue.worker.supervisor import AttemptSupervisor
+from tunequeue.worker.threads import Threads
 
 T = TypeVar("T")
 log = logging.getLogger("tunequeue")
@@ -65,6 +67,14 @@ class Daemon:
         self._last_busy = time.monotonic()
         self.gpus = GpuMonitor(self._occupants, self.request_heartbeat)
         self.collector = Collector(self.call)
+        self.limits = Limits()
+
+    def living(self) -> list[AttemptSupervisor]:
+        return [supervisor for supervisor in self._supervisors.values() if not supervisor.over.is_set()]
+
+    def must_give_way(self, run: RunRecord, pool: PoolSnapshot) -> bool:
+        """Whether there is cause to end a process of the run that is slow to load."""
+        return timed_out(run, pool) or others_wait(self.record, run, pool)
 
     def request_heartbeat(self) -> None:
         self._news = True
@@ -73,7 +83,7 @@ class Daemon:
     async def serve(self, on_ready: Callable[[], None], early: Launch | None) -> None:
         """`early` is a fork server that has been started ahead, for the first run."""
         loop = asyncio.get_running_loop()
-        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(32))
+        loop.set_default_executor(Threads(32))
         processes.adopt_orphans()
         scratch = host.make_scratch()
         self.runs = Runs(self._store.url, self._config, scratch, early)
@@ -164,7 +174,7 @@ class Daemon:
         async with self._heartbeating:  # an older record must not overtake a newer one
             record = self.record
             record.usage = {id: s.usage for id, s in self._supervisors.items() if not s.task.done()}
-            record.declined = self.runs.declined
+            record.declined, record.limits = self.runs.declined, self.limits.current | self.runs.still_loading
             news, self._news = self._news, False
             pool = await self._try(ops.heartbeat, record, news)
             self._pace = pool.size / _POLLS_A_SECOND
@@ -215,6 +225,8 @@ class Daemon:
             if run.set_aside:
                 self.runs.decline(run, Ending("declined", run.set_aside))
         self.runs.tidy(set(runs), {supervisor.run.id for supervisor in self._supervisors.values()})
+        running = Counter(supervisor.run.id for supervisor in self.living())
+        self.limits.relax({id: running[id] for id in runs}, lambda id: self.must_give_way(runs[id], pool))
         await self._track_runs(pool)
 
         self._awaited = {id: self._awaited.get(id, time.monotonic()) for id in attempts if id not in self._supervisors}
@@ -253,7 +265,7 @@ class Daemon:
 
     def _start(self, attempt: Attempt, pool: PoolSnapshot) -> None:
         run = next(run for run in pool.runs if run.id == attempt.run)
-        living = [supervisor for supervisor in self._supervisors.values() if not supervisor.over.is_set()]
+        living = self.living()
         supervisor = AttemptSupervisor(self, attempt, run, [other for other in living if other.disowned])
         supervisor.task.add_done_callback(lambda _: self._sync_due.set() if self._is_winding_down() else None)
         self._supervisors[attempt.id] = supervisor
@@ -267,15 +279,21 @@ class Daemon:
         return self.record.leaving or any(card.away for card in self.record.cards)
 
     def _occupants(self, card: str) -> list[Occupant]:
-        running = [e for e in self._supervisors.values() if card in e.attempt.visible and not e.over.is_set()]
+        running = [supervisor for supervisor in self.living() if card in supervisor.attempt.visible]
         return [*running, *self.runs.kept_on(card)]
 
     async def _dispatch_loop(self) -> None:
-        dispatcher = Dispatcher(self.record.id)
+        dispatcher, logged = Dispatcher(self.record.id), ""
         while True:
             busy = None
-            with contextlib.suppress(Unavailable):
+            try:
                 busy = await self._try(dispatcher.dispatch)
+            except Unavailable:
+                pass
+            except Exception as error:  # were it to end this worker, it would end each that took over
+                if repr(error) != logged:
+                    logged = repr(error)
+                    log.exception("A round of dispatching has failed. Running trials go on, and it is tried again:")
             self._is_dispatcher = busy is not None
             standing_by = 0 if self._is_dispatcher else self._pace / _BUSY_HEARTBEAT
             await _wait_for(self._dispatch_due, _BUSY_HEARTBEAT if busy else max(_IDLE_HEARTBEAT, standing_by))

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from tunequeue.forkserver.handle import ForkServerHandle, TrialProcess
 from tunequeue.forkserver.launch import Launch, server_environment
 from tunequeue.forkserver.protocol import PrepareRun
-from tunequeue.model import Attempt, Decline, RunRecord
+from tunequeue.model import Attempt, Decline, Limit, RunRecord
 from tunequeue.policy.outcomes import Ending
 from tunequeue.worker.config import Config
+from tunequeue.worker.limits import LOAD_SECONDS
 
 log = logging.getLogger("tunequeue")
 
@@ -42,8 +43,19 @@ class Runs:
     def declined(self) -> dict[str, Decline]:
         return {run: decline for run, (decline, until) in self._declined.items() if time.monotonic() < until}
 
+    @property
+    def still_loading(self) -> dict[str, Limit]:
+        """The runs whose fork servers are slow to get ready. They go on loading, and hold no slot meanwhile."""
+        return {
+            run: Limit(0, f"is still {server.loading}")
+            for run, server in self._servers.items()
+            if not server.settled.is_set() and time.monotonic() - server.started > LOAD_SECONDS
+        }
+
     def server(self, run: RunRecord, gpus: list[str]) -> ForkServerHandle:
-        if run.id not in self._servers or self._servers[run.id].closing:
+        """The run's fork server. One that failed while no attempt waited for it is returned once, to say why."""
+        server = self._servers.get(run.id)
+        if server is None or (server.closing and not server.owes_answer):
             scratch = self._scratch / f"{run.id}-{os.urandom(3).hex()}"
             scratch.mkdir(parents=True)
             host, config = socket.gethostname(), self._config
@@ -68,8 +80,12 @@ class Runs:
     def note_start(self, run: RunRecord, ending: Ending, had_trial: bool, process: object) -> None:
         """Decline the run if this worker cannot load it, or keeps dying before it gets to a trial."""
         died_early = not had_trial and ending.kind in ("crashed", "lost", "timeout", "error")
-        self._false_starts[run.id] = {process, *self._false_starts.get(run.id, ())} if died_early else set()
-        if len(self._false_starts[run.id]) >= _MOST_FALSE_STARTS:
+        false_starts = self._false_starts.setdefault(run.id, set())
+        if had_trial:
+            false_starts.clear()
+        elif died_early:
+            false_starts.add(process)
+        if died_early and len(false_starts) >= _MOST_FALSE_STARTS:
             message = f"its process fails before any trial begins: {ending.message}"
             ending = Ending("declined", message, ending.traceback, hopeless=True)
         if ending.kind == "declined":

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import signal
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -18,10 +20,11 @@ from tunequeue.policy.demand import serves
 from tunequeue.policy.outcomes import Circumstances, Ending, judge
 from tunequeue.store import logs, ops
 from tunequeue.util import processes
-from tunequeue.util.text import duration, plain
+from tunequeue.util.text import duration, plain, storable
 from tunequeue.worker import watchdog
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.gpu.monitor import GpuMonitor
+from tunequeue.worker.limits import Limits
 from tunequeue.worker.runs import Runs
 
 T = TypeVar("T")
@@ -31,9 +34,12 @@ _LOG_SECONDS = 0.5
 _EXIT_SECONDS = 60  # for exit hooks, such as a tracker's upload
 _DEATH_SECONDS = 20  # after a kill; beyond it, the fork server is no longer doing its job
 _STACK_SECONDS = 1
+_COMMIT_SECONDS = 5  # between tries at a commit that fails for another cause than an outage
+_SLOW_LOAD_SECONDS = 60
 _UNUSED_GPU_SECONDS = 3  # a shorter trial may have used its GPU between two readings
 _ORDINARY = ("complete", "pruned", "error", "caught", "timeout", "interrupted", "released")
 _FAILURES = ("error", "caught", "crashed")
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class Services(Protocol):
@@ -43,19 +49,24 @@ class Services(Protocol):
     gpus: GpuMonitor
     runs: Runs
     collector: Collector
+    limits: Limits
 
+    def living(self) -> list["AttemptSupervisor"]: ...
+    def must_give_way(self, run: RunRecord, pool: PoolSnapshot) -> bool: ...
     async def call(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T: ...
     async def heartbeat(self) -> None: ...
     def request_heartbeat(self) -> None: ...
 
 
 class AttemptSupervisor:
+    """Nothing that goes wrong here reaches the daemon: it costs this attempt, and no other."""
+
     def __init__(
         self, daemon: Services, attempt: Attempt, run: RunRecord, predecessors: list["AttemptSupervisor"]
     ) -> None:
         """`predecessors` are disowned attempts, whose processes must be gone before this one starts."""
         self.attempt, self.run = attempt, run
-        self.usage = Usage(doing="starting")
+        self.usage = Usage(loading="starting")
         self.crowd, self.had_neighbour = 1, False
         self.disowned = False
         self.over = asyncio.Event()  # its processes are gone
@@ -64,7 +75,8 @@ class AttemptSupervisor:
         self._process: TrialProcess | None = None
         self._ending: Ending | None = None
         self._stays = False
-        self._deadline = self._began = float("inf")
+        self._deadline = self._began = self._assigned = float("inf")
+        self._had_host = False
         self._woken = asyncio.Event()
         self._watchdog = watchdog.Watchdog(run, self.usage, limited=attempt.index == 0)
         self._overdue = ""
@@ -77,6 +89,12 @@ class AttemptSupervisor:
 
     def update(self, attempt: Attempt | None, pool: PoolSnapshot) -> None:
         """Act on the attempt's record, or on its being gone."""
+        try:
+            self._update(attempt, pool)
+        except Exception as error:
+            self.end(self._own_fault(error))
+
+    def _update(self, attempt: Attempt | None, pool: PoolSnapshot) -> None:
         if attempt is None or attempt.revoked:
             self.disowned = True
             self.end(Ending("interrupted", "it no longer owns its trial"))
@@ -88,9 +106,29 @@ class AttemptSupervisor:
             self.end(Ending("released"))
         elif lost := [card for card in self.attempt.cards if self._daemon.gpus.is_lost(card)]:
             self.end(Ending("gpu_fault", self._daemon.gpus.card(lost[0]).fault))
+        elif self.usage.loading and not self._ending and self._gives_up_loading(attempt, pool):
+            self.end(Ending("interrupted", f"it was still {self.usage.loading}"))
         elif self._process and not self._ending and (overdue := self._watchdog.advance(pool.now, self.pids)):
             self._overdue = overdue
             self._woken.set()
+
+    def _gives_up_loading(self, attempt: Attempt, pool: PoolSnapshot) -> bool:
+        """An import or a `setup` may never end, so it holds a slot only while its run needs one and others do not."""
+        daemon, run = self._daemon, self.run
+        if run.closed and attempt.number is None:
+            return True
+        if not self._process:  # its fork server loads, and can go on without it
+            self.usage.loading = self._server.loading if self._server else self.usage.loading
+            return run.id in daemon.runs.still_loading
+        is_slow = time.monotonic() - self._assigned > daemon.limits.patience(run.id)
+        if gives_way := is_slow and daemon.must_give_way(run, pool):
+            daemon.limits.gave_way(run.id, self.usage.loading)
+        return gives_way
+
+    def _own_fault(self, error: Exception) -> Ending:
+        """It counts as a crash, so that a trial that brings it about each time is not tried for ever."""
+        log.exception("An attempt of %r met an error in this worker:", self.run.study_name)
+        return Ending("crashed", f"its worker met an error: {error!r}", traceback.format_exc())
 
     def end(self, ending: Ending) -> None:
         """The first cause counts. A result that has already come stands."""
@@ -103,13 +141,45 @@ class AttemptSupervisor:
     async def _execute(self) -> None:
         """Start the attempt's process, watch it until it and all below it are gone, and commit the verdict."""
         try:
-            await self._start()
+            await self._run_process()
+            self.end(self._ending or self._death())
+        except Exception as error:
+            self.end(self._own_fault(error))
             if self._process:
-                await self._watch(self._process)
-        except OSError as error:  # out of processes, descriptors or scratch space
-            self.end(Ending("declined", f"it cannot start a process: {error}"))
+                self._process.kill()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._process.gone.wait(), _DEATH_SECONDS)
         self.over.set()
-        await self._commit(self._ending or self._death())
+        assert self._ending
+        try:
+            await self._commit(self._ending)
+        except Exception as error:
+            await self._commit_bare(self._own_fault(error))
+
+    async def _run_process(self) -> None:
+        try:
+            await self._start()
+        except OSError as error:  # out of processes, memory, descriptors or scratch space
+            if error.errno in _SHORTAGES:
+                self.end(Ending("starved", error.strerror or ""))
+            else:
+                self.end(Ending("declined", f"it cannot start a process: {error}"))
+        if self._process:
+            await self._watch(self._process)
+
+    async def _commit_bare(self, ending: Ending) -> None:
+        """Free the slot with as little as can go wrong. Until that works the attempt stays, or it would start again."""
+        while True:
+            try:
+                self._daemon.runs.note_start(self.run, ending, self.attempt.number is not None, self)
+                seen = Circumstances(trial=await self._daemon.call(ops.trial_of, self.attempt.id))
+                await self._daemon.call(ops.finish, self.attempt, ending, judge(ending, self.attempt, seen))
+                return
+            except Exception as error:
+                if self.disowned:
+                    return
+                self.usage.doing = storable(f"its end cannot be stored: {error}", 500)
+            await asyncio.sleep(_COMMIT_SECONDS)
 
     async def _unless_ended(self, waiting: Awaitable[object], seconds: float | None = None) -> None:
         tasks = [asyncio.ensure_future(waiting), asyncio.ensure_future(self._woken.wait())]
@@ -131,7 +201,6 @@ class AttemptSupervisor:
             self.run, [card.uuid for card in daemon.gpus.cards if attempt.cards and not card.fault]
         )
         if not server.settled.is_set():
-            self.usage.doing = "importing the run's libraries, and running its setup"
             await self._unless_ended(server.settled.wait())
         process = await daemon.runs.reuse(attempt)
         if not process:  # a neighbour may have come since the dispatcher looked
@@ -140,15 +209,14 @@ class AttemptSupervisor:
                 if card.fault or (card.neighbour and (card.exclusive or not daemon.record.use_active_gpu)):
                     self.end(Ending("interrupted", f"GPU {card.label} is no longer free"))
         if server.closing and not self._ending:
-            await server.gone.wait()
-            self._ending = server.failure
+            self._ending = await server.why_closed()
         if self._ending:
             return daemon.runs.keep(process, attempt) if process else None
 
         self._process = process or server.fork()
         self._process.on_message = self._on_message
         self._process.printed.mark = f"[rank {attempt.index}] ".encode() if attempt.rank else b""
-        self.usage.doing = ""
+        self.usage.loading, self._assigned = "starting", time.monotonic()
         limited = attempt.cards and attempt.share < 1 and self.run.gpus != "auto"
         fraction = daemon.gpus.memory_fraction(attempt.cards[0], attempt.share) if limited else 1
         self._process.channel.send(
@@ -158,6 +226,8 @@ class AttemptSupervisor:
 
     def _on_message(self, message: protocol.Message) -> None:
         match message:
+            case protocol.Loading(what):
+                self.usage.loading = what
             case protocol.Claimed(number, spent):
                 self.attempt.number, self._began = number, time.monotonic()
                 self._watchdog.begin_trial(spent)
@@ -204,6 +274,11 @@ class AttemptSupervisor:
     async def _report_progress(self, process: TrialProcess) -> None:
         if self.attempt.number is not None and (piece := process.printed.take()):
             await self._daemon.call(logs.append, self.run.study, self.attempt, piece)
+        if self.usage.loading and not self._ending and time.monotonic() - self._assigned > _SLOW_LOAD_SECONDS:
+            took = (
+                f"A process on {self._daemon.record.name} has taken {duration(_SLOW_LOAD_SECONDS)} to get to its trial"
+            )
+            await self._note("loading", f"{took}, and is still {self.usage.loading}.")
         if self._watchdog.idle > watchdog.IDLE_SECONDS:
             idle, self._watchdog.idle = duration(self._watchdog.idle), 0
             advice = "It may be stuck; stall_timeout= ends such trials."
@@ -227,6 +302,8 @@ class AttemptSupervisor:
         assert self._process
         code, piece = self._process.exit_code, self._process.printed.take()
         printed = bytes(piece).decode(errors="replace")[-2000:] if piece else ""  # only if it had no trial yet
+        if self._process.never_forked:
+            return Ending("starved", self._process.never_forked)
         if code is None:
             return Ending("lost", "its fork server died")
         if code == -signal.SIGTERM and self._daemon.record.leaving:
@@ -237,6 +314,8 @@ class AttemptSupervisor:
         """Hold a GPU's or this worker's fault against it, judge the ending, and free the slot."""
         daemon, attempt, usage = self._daemon, self.attempt, self.usage
         usage.gpu_mib = max(usage.gpu_mib, ending.gpu_mib)
+        if ending.kind == "starved":
+            self._note_shortage(ending)
         if attempt.cards and ending.kind in _FAILURES:
             await daemon.gpus.refresh(attempt.cards)
             if lost := [card for card in attempt.cards if daemon.gpus.is_lost(card)]:
@@ -248,7 +327,7 @@ class AttemptSupervisor:
         daemon.runs.note_start(self.run, ending, attempt.number is not None, died)
         ending.worker, ending.reports = daemon.record.name, max(ending.reports, self._reports)
         is_news = self._keep_track(ending)
-        if is_news or ending.kind in ("declined", "gpu_fault") or attempt.number is None:
+        if is_news or ending.kind in ("declined", "gpu_fault", "starved") or usage.loading or attempt.number is None:
             await daemon.heartbeat()  # the dispatcher must hear why first, or it would send the same work again
         await self._add_notes(ending)
         if attempt.rank and ending.message:
@@ -275,6 +354,15 @@ class AttemptSupervisor:
         has_failed = ending.kind in _FAILURES and self.attempt.number is not None and not gangs.is_echo(ending)
         return has_failed and ending.reports >= self._track.reports
 
+    def _note_shortage(self, ending: Ending) -> None:
+        daemon, gang = self._daemon, self.attempt.rank and self.attempt.rank.gang
+        others = [o for o in daemon.living() if not (gang and o.attempt.rank and o.attempt.rank.gang == gang)]
+        self._had_host = not (others or self.usage.loading)
+        cause = ending.message.rpartition("\n")[2][-200:]
+        if self.run.id not in daemon.limits.current:
+            log.warning("Trials of %r wait, as no process or thread can be started: %s", self.run.study_name, cause)
+        daemon.limits.starved(self.run.id, cause, sum(other.run.id == self.run.id for other in others))
+
     async def _circumstances(self, ending: Ending) -> Circumstances:
         doubt = Doubt(self.attempt.worker, ending.reports) if self._may_be_ours(ending) else None
         if ending.kind in _ORDINARY and not doubt:
@@ -295,6 +383,7 @@ class AttemptSupervisor:
             had_neighbour=self.had_neighbour,
             card_mib=min((self._daemon.gpus.card(card).memory_mib for card in self.attempt.cards), default=0),
             largest_card_mib=max(rivals, default=0),
+            had_host=self._had_host,
         )
 
     async def _add_notes(self, ending: Ending) -> None:
@@ -310,4 +399,4 @@ class AttemptSupervisor:
 
     async def _note(self, topic: str, text: str) -> None:
         if topic not in self.run.notes:
-            await self._daemon.call(ops.steer, self.run.id, "note", topic=topic, text=text)
+            await self._daemon.call(ops.note, self.run.id, topic, text)

@@ -27,6 +27,8 @@ local function migrate_study(study)
     local checkpoint = edit(study_key(study, 'checkpoints'), number)
     local value = checkpoint and string.match(checkpoint.location.path, '_([^_]+)$')
     if value then checkpoint.value = ({nan = 'NaN', inf = 'Infinity', ['-inf'] = '-Infinity'})[value] or value end
+    local step = checkpoint and checkpoint.step  -- format 1 wrote a long one with an exponent
+    if step and math.abs(step) >= 1e14 then checkpoint.step = string.format('%.0f', step) end
   end
   for _, what in ipairs({'sampler', 'pruner'}) do
     local origin = call('HGET', study_key(study, what), 'origin')

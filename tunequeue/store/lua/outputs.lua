@@ -66,7 +66,7 @@ function ops.save(args, raw)
     set_state(study, trial, trial.state)
   end
   -- A trial that gets further between losses is not what keeps bringing workers down.
-  if (new.step or -1) > (old and old.step or -1) then trial.losses = nil end
+  if tonumber(new.step or -1) > tonumber(old and old.step or -1) then trial.losses, trial.shortages = nil, nil end
   local attempt = edit(KEY.attempts, args.attempt)
   if not attempt.saves then wake('dispatcher') end
   for _, rank in ipairs(ranks_of(attempt)) do rank.saves = true end

@@ -1,6 +1,7 @@
 -- Every key that tunequeue keeps, and how its records are read and written. The files of this folder are
 -- joined into one script, so each operation is atomic. ARGV is its name, its JSON arguments, then raw bytes.
 -- model.py describes the records, and docs/architecture.md lists the operations with their guards.
+-- A whole number of over 14 digits, as a step may be, comes and stays as text: compare those through tonumber.
 
 local FORMAT = 2
 

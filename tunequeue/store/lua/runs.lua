@@ -2,6 +2,7 @@
 
 local CALLER_LEASE = 20
 local KEEP = 3
+local MOST_NOTES = 50  -- every heartbeat of every worker carries them
 
 -- A copy of the run with what is counted elsewhere, and the needs of its first `listed` ready trials.
 local function run_view(run, listed)
@@ -78,7 +79,9 @@ function steer.unshared(run) run.unshared = true end
 
 function steer.note(run, args)
   run.notes = run.notes or {}
-  run.notes[args.topic] = run.notes[args.topic] or args.text
+  local count = 0
+  for _ in pairs(run.notes) do count = count + 1 end
+  if count < MOST_NOTES then run.notes[args.topic] = run.notes[args.topic] or args.text end
 end
 
 function steer.pause(run) run.paused = 'user' end
@@ -91,6 +94,11 @@ end
 function steer.close(run, args)
   if args.error then call('SET', run_key(run, 'error'), args.error) end
   close_run(run, args.why)
+end
+
+-- For a run whose time is up, and whose ready trials no worker can start. They are left to the next run.
+function steer.expire(run)
+  if run.attempts == 0 then end_run(run) end
 end
 
 function steer.stop(run)

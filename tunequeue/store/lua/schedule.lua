@@ -78,7 +78,7 @@ function ops.pause_trial(args)
   if not attempt then return refused('fenced') end
   local run = peek(KEY.runs, attempt.run)
   local trial = open_trial(run.study, args.number)
-  if args.steps > (trial.steps or 0) then
+  if tonumber(args.steps) > tonumber(trial.steps or 0) then
     trial.steps, trial.value = args.steps, args.value
     set_state(run.study, trial, 'paused')
   end

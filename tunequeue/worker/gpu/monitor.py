@@ -49,7 +49,10 @@ def _in_thread(action: Callable[..., T], *args: object) -> "asyncio.Future[T]":
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:  # the host gives no further thread just now
+        asyncio.get_running_loop().run_in_executor(None, run)
     return asyncio.wrap_future(future)
 
 
