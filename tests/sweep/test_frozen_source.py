@@ -53,6 +53,7 @@ PART = "VALUE = 1\nif __name__ == '__main__' and __file__.endswith('part.py'): p
 WRAPPER = """#!/bin/bash
 set -eu
 [[ "${BASH_SOURCE[0]}" == "$0" ]]
+(return 0 2>/dev/null) && exit 0
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source scripts/env.sh
 [ "$(cat "${1#--cfg=}")" = 1 ]
@@ -201,8 +202,11 @@ def test_an_objective_has_real_paths_frozen_children_and_its_editable_packages_o
 def test_the_run_says_what_it_cannot_freeze(pool):
     (pool.folder / "outside.py").write_text("")
     pool.write("train.py", "import sys; sys.path.append('..'); import outside; print('loss=1')")
-    pool.write("inner.sh", "python train.py; echo '# edited' >> inner.sh; python -c 'open(\"config.toml\")'")
-    pool.write("run.sh", 'name=config.toml; echo edited > "$name"; sh inner.sh')
+    pool.write(
+        "inner.sh",
+        'python train.py; echo \'# edited\' >> inner.sh; python -c \'open("config.toml"); open("params" + ".toml")\'',
+    )
+    pool.write("run.sh", 'for name in config params; do echo edited > "$name.toml"; done; sh inner.sh')
     pool.write("config.toml", "")
 
     def said(name, command):
@@ -215,6 +219,7 @@ def test_the_run_says_what_it_cannot_freeze(pool):
     assert (
         "inner.sh has changed" in wrapped and "config.toml has changed since the run was submitted. Trials" in wrapped
     )
+    assert "params.toml has changed since the run was submitted, and trials read it as it is now" in wrapped
     assert "cannot get into" not in wrapped
     assert "cannot get into the program's Python" in " ".join(said("isolated", "python -E train.py {args}").split())
 
@@ -258,3 +263,8 @@ def test_the_winners_command_computes_the_same_and_leaves_its_outputs_alone(pool
     writers = {os.path.relpath(path): path.read_text() for path in pool.project.rglob("model*")}
     assert sorted(writers.values()) == ["trial", "trial", "user", "user"]
     assert [who for name, who in writers.items() if "/outputs/" in name or name == "model-0"] == ["trial"] * 2
+
+
+def test_what_only_looks_like_shell_code_is_left_alone():
+    code = "python - <<'END'\nPYTHONPATH='a'\nsource if 1 else 2\nEND\npython -c '\nsource = 1\n'\ncp a \\\n. b\n"
+    assert shell.keeping_hooks(code) == code

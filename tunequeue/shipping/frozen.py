@@ -5,6 +5,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import linecache
+import math
 import os
 import sys
 import types
@@ -64,6 +65,7 @@ class FrozenSource:
             "root": self._folder,
             "at_home": self.at_home,
             "submitted_here": self.submitted_here,
+            "submitted_at": self.manifest.made or math.inf,
             "directory": self.manifest.directory,
             "files": files,
             "names": set(map(os.path.basename, files)),

@@ -45,6 +45,7 @@ class Manifest(msgspec.Struct):
     imports: list[Imported] = []  # the script's, in their order
     variables: dict[str, str | HomePath] = {}  # those that the script's own code has set
     rerun: Rerun | None = None  # with it, the objective and `setup` come from the script and not from `pickles`
+    made: float = 0
     place: str = ""  # tells the submitter's very `directory` from another of that name
     packages: dict[str, str] = {}  # those installed in editable mode, each with its file or folder
 

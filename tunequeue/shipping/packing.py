@@ -8,6 +8,7 @@ import os
 import pickle
 import pkgutil
 import sys
+import time
 import types
 import warnings
 from collections.abc import Callable, Collection, Iterable
@@ -257,6 +258,7 @@ def pack(
         roots=list(roots),
         search_path=[entry for entry in source.search_path() if entry not in roots or roots[entry] is not None],
         directory=os.getcwd(),
+        made=time.time(),
         place=source.place(os.getcwd()),
         packages=packages,
         script=script.path() if rerun else source.file_of(main),

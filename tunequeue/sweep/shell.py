@@ -18,7 +18,10 @@ _PREFIXES = {
 _PYTHON = re.compile(r"python[\d.]*")
 _SETS_PATH = re.compile(r"(?<![\w${])PYTHONPATH=(?![\s;]|$|\"\"|'')")
 _EMPTIES_PATH = re.compile(r"(?<![\w${])PYTHONPATH=(?:\"\"|'')?(?=[\s;]|$)")
-_MAY_CHANGE_PATH = re.compile(r"^[ \t]*(?:source|\.|unset|module|\w*(?:conda|mamba) activate) [^#&|;<\\\n]*$", re.M)
+_MAY_CHANGE_PATH = re.compile(
+    r"(?<!\\\n)^[ \t]*(?:source|\.|unset|module (?:un)?load|\w*(?:conda|mamba) activate) [^#&|;<=\\\n]*$", re.MULTILINE
+)
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?[ \t]*\\?["']?([A-Za-z_]\w*)[^\n]*(?P<body>\n.*?^\t*\1$)""", re.S | re.M)
 _CALL = re.compile(r"(?P<before>(?:^|[;&|(\n])\s*(?:\w+=\S*\s+|exec\s+)*)(?P<words>(?:\w*sh(?: -\w+)* )?[\w./-]+)")
 _OWN_NAME = "_tunequeue_script"  # stands for BASH_SOURCE, which cannot be set
 
@@ -40,7 +43,15 @@ def is_script(path: str, content: bytes) -> bool:
 
 
 def keeping_hooks(text: str) -> str:
-    """Shell code whose own values of PYTHONPATH begin with our folder."""
+    """Shell code whose own values of PYTHONPATH begin with our folder. Here-documents may be in another language."""
+    parts, start = [], 0
+    for document in _HERE_DOCUMENT.finditer(text):
+        parts += [_keeping_hooks(text[start : document.start("body")]), document["body"]]
+        start = document.end()
+    return "".join([*parts, _keeping_hooks(text[start:])])
+
+
+def _keeping_hooks(text: str) -> str:
     site = shlex.quote(boot.SITE)
     text = _EMPTIES_PATH.sub(lambda _: f"PYTHONPATH={site}", _SETS_PATH.sub(lambda _: f"PYTHONPATH={site}:", text))
     again = f'; export PYTHONPATH={site}"${{PYTHONPATH:+:$PYTHONPATH}}"'
@@ -67,7 +78,7 @@ class Scripts:
                 return [*argv[:place], *self._shell(argv[place:])]
             if "/" in word and (script := self._frozen(word)) and (words := interpreter(script)):
                 self.replaced.append(word)
-                rest = self._sourcing(word, script) if is_script(word, script) else [word]
+                rest = self._sourcing(words, word, script) if is_script(word, script) else [word]
                 return [*argv[:place], *words, *rest, *argv[place + 1 :]]
             if is_python(word) or os.path.basename(argv[0]) not in _PREFIXES:
                 break
@@ -86,7 +97,7 @@ class Scripts:
             return argv
         self.replaced.append(argv[place])
         options = list(itertools.takewhile("--".__ne__, before))
-        return [*options, *self._sourcing(argv[place], script), *after]
+        return [*options, *self._sourcing(options, argv[place], script), *after]
 
     def _inline(self, text: str) -> str:
         """The code after `-c`. Once it has changed its folder, we cannot tell which file a name means."""
@@ -99,13 +110,15 @@ class Scripts:
 
         return _CALL.sub(call, text[:end]) + text[end:]
 
-    def _sourcing(self, word: str, script: bytes) -> list[str]:
+    def _sourcing(self, shell: list[str], word: str, script: bytes) -> list[str]:
         """A shell's arguments that run `script` with `word` as its `$0`. Its lines keep their numbers."""
         text = re.sub(r"\bBASH_SOURCE\b", _OWN_NAME, keeping_hooks(os.fsdecode(script)))
         path = self._folder / str(len(self.replaced)) / os.path.basename(word)
         path.parent.mkdir()
         path.write_bytes(os.fsencode(text))
-        return ["-c", f"{_OWN_NAME}=$0; . {shlex.quote(str(path))}", word]
+        # `.` is quiet under -x. But it changes zsh's $0, and a script may try `return` to see if it is being sourced.
+        run = 'eval "$(cat {})"' if "(return" in text or any(name.endswith("zsh") for name in shell) else ". {}"
+        return ["-c", f"{_OWN_NAME}=$0; {run.format(shlex.quote(str(path)))}", word]
 
 
 def _is_option(word: str, previous: str) -> bool:

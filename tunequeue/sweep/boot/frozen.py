@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CODE = (".py", ".so")
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 _BESIDE_US = __file__.rpartition("tunequeue/sweep/boot/")[0]
 _NEVER_FROZEN = (os.path.dirname(os.__file__) + "/", f"{_BESIDE_US}tunequeue/", f"{_BESIDE_US}hydra_plugins/tunequeue")
 
@@ -76,6 +77,7 @@ class Overlay:
         self.loader = loader or machinery.SourceFileLoader
         self._directory: str = settings["directory"]
         self._submitted_here: bool = settings["submitted_here"]
+        self._submitted_at: float = settings["submitted_at"]
         self._files: dict[str, str] = settings["files"]  # each path of a frozen file, with the one it has in the copy
         self._names: set[str] = settings["names"]  # their last parts, to pass other files by quickly
         self._packages: dict[str, str] = settings["packages"]  # installed in editable mode: each one's file or folder
@@ -148,6 +150,8 @@ class Overlay:
 
     def _open(self, real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if not (copy := self.copy_for(file)):
+            if isinstance(file, (str, os.PathLike)) and mode in ("r", "rb", "rt") and str(file).endswith(_SETTINGS):
+                self._note_if_edited(os.path.abspath(file))
             return real(file, mode, *args, **kwargs)
         if set(mode) & set("wxa+"):
             opened = real(file, mode, *args, **kwargs)
@@ -164,6 +168,18 @@ class Overlay:
             )
         kwargs.pop("opener", None)  # an old pathlib's opens its own path, whatever it is given
         return real(copy, mode, *args, **kwargs)
+
+    def _note_if_edited(self, path: str) -> None:
+        """Configuration that nothing named stays behind. Away from the source, a new file is likely some output."""
+        if not path.startswith(self._directory + os.sep) or not os.path.isdir(self.root + os.path.dirname(path)):
+            return
+        changed = os.stat(path).st_mtime if os.path.exists(path) else 0
+        if self._submitted_at < changed < self._started and not self.original(path):
+            self._note(
+                path,
+                f"{path} has changed since the run was submitted, and trials read it as it is now. "
+                "To freeze it, name it in the option include.",
+            )
 
     def _stat(self, real: Callable[..., Any], /, path: Any, **options: Any) -> Any:
         """A frozen file that was deleted is still there."""
