@@ -23,6 +23,7 @@ EndingKind = Literal[
     "out_of_memory",
     "gpu_fault",
     "starved",  # the host would not give it a process or a thread
+    "disk_full",  # for a file of our own
     "lost",  # with its worker or fork server, of which it may be the cause
     "declined",
     "unreachable_checkpoint",

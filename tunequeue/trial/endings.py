@@ -45,6 +45,14 @@ def _is_failed_fork(error: BaseException) -> bool:
     return any("fork" in name or "spawn" in name for name in innermost.f_code.co_names)
 
 
+def _is_our_write_to_a_full_disk(error: BaseException) -> bool:
+    """As opposed to one that the user's code has made or asked for, and could have caught."""
+    if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return False
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return {module.partition(".")[0] for module in modules} <= {"tunequeue", *sys.stdlib_module_names}
+
+
 def _classify(error: BaseException, on_gpu: bool) -> EndingKind:
     chain = list(_chain(error, set()))
     return "starved" if any(map(_is_failed_fork, chain)) else classify_error(list(map(_describe, chain)), on_gpu)
@@ -54,6 +62,8 @@ def _not_its_fault(error: BaseException, runtime: RunRuntime | None) -> Ending |
     for cause in _chain(error, set()):
         if isinstance(cause, Preempted | Unavailable):
             return Ending("released" if isinstance(cause, Released) else "interrupted", str(cause))
+    if _is_our_write_to_a_full_disk(error):
+        return Ending("disk_full", str(error))
     # Not through `__context__`: an optional import that failed is no cause of what went wrong after it.
     for cause in (error, error.__cause__ or error):
         if runtime and (package := runtime.lacks(cause)):

@@ -1,4 +1,4 @@
-"""Taking fewer attempts of a run for a while: when the host is short of processes, or the run is slow to load."""
+"""Taking fewer attempts of a run for a while: when the host is short of processes or disk, or the run is slow to load."""
 
 import time
 from collections import Counter
@@ -34,11 +34,17 @@ class Limits:
         return {run: timed.limit for run, timed in (self._shortages | self._rests).items()}
 
     def starved(self, run: str, cause: str, running: int) -> None:
+        reason = f"cannot start another process or thread ({cause}); raise its ulimit or job's limits, or free RAM"
+        self._keep_to(running, run, reason)
+
+    def disk_full(self, run: str, cause: str, running: int) -> None:
+        self._keep_to(running, run, f"has a full disk ({cause}); make room in its TMPDIR, or where trials' folders lie")
+
+    def _keep_to(self, running: int, run: str, reason: str) -> None:
         """Keep the run to the attempts that are `running`, for twice as long as the last time."""
         earlier = self._shortages.get(run)
         if earlier is None or earlier.raised:
             self._backoffs[run] = min(2 * self._backoffs.get(run, _STEP_SECONDS / 2), _LONGEST_BACKOFF)
-        reason = f"cannot start another process or thread ({cause}); raise its ulimit or job's limits, or free RAM"
         self._shortages[run] = _Timed(Limit(running, reason), self._clock() + self._backoffs[run])
 
     def patience(self, run: str) -> float:

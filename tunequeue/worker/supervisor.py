@@ -38,6 +38,7 @@ _COMMIT_SECONDS = 5  # between tries at a commit that fails for another cause th
 _SLOW_LOAD_SECONDS = 60
 _UNUSED_GPU_SECONDS = 3  # a shorter trial may have used its GPU between two readings
 _ORDINARY = ("complete", "pruned", "error", "caught", "timeout", "interrupted", "released")
+_WORKERS_OWN = ("declined", "gpu_fault", "starved", "disk_full")
 _FAILURES = ("error", "caught", "crashed")
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
@@ -162,6 +163,8 @@ class AttemptSupervisor:
         except OSError as error:  # out of processes, memory, descriptors or scratch space
             if error.errno in _SHORTAGES:
                 self.end(Ending("starved", error.strerror or ""))
+            elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.end(Ending("disk_full", str(error)))
             else:
                 self.end(Ending("declined", f"it cannot start a process: {error}"))
         if self._process:
@@ -314,7 +317,7 @@ class AttemptSupervisor:
         """Hold a GPU's or this worker's fault against it, judge the ending, and free the slot."""
         daemon, attempt, usage = self._daemon, self.attempt, self.usage
         usage.gpu_mib = max(usage.gpu_mib, ending.gpu_mib)
-        if ending.kind == "starved":
+        if ending.kind in ("starved", "disk_full"):
             self._note_shortage(ending)
         if attempt.cards and ending.kind in _FAILURES:
             await daemon.gpus.refresh(attempt.cards)
@@ -327,7 +330,7 @@ class AttemptSupervisor:
         daemon.runs.note_start(self.run, ending, attempt.number is not None, died)
         ending.worker, ending.reports = daemon.record.name, max(ending.reports, self._reports)
         is_news = self._keep_track(ending)
-        if is_news or ending.kind in ("declined", "gpu_fault", "starved") or usage.loading or attempt.number is None:
+        if is_news or ending.kind in _WORKERS_OWN or usage.loading or attempt.number is None:
             await daemon.heartbeat()  # the dispatcher must hear why first, or it would send the same work again
         await self._add_notes(ending)
         if attempt.rank and ending.message:
@@ -359,9 +362,12 @@ class AttemptSupervisor:
         others = [o for o in daemon.living() if not (gang and o.attempt.rank and o.attempt.rank.gang == gang)]
         self._had_host = not (others or self.usage.loading)
         cause = ending.message.rpartition("\n")[2][-200:]
-        if self.run.id not in daemon.limits.current:
-            log.warning("Trials of %r wait, as no process or thread can be started: %s", self.run.study_name, cause)
-        daemon.limits.starved(self.run.id, cause, sum(other.run.id == self.run.id for other in others))
+        is_new = self.run.id not in daemon.limits.current
+        limit = daemon.limits.starved if ending.kind == "starved" else daemon.limits.disk_full
+        limit(self.run.id, cause, sum(other.run.id == self.run.id for other in others))
+        if is_new:
+            reason = daemon.limits.current[self.run.id].reason
+            log.warning("Trials of %r wait, as this worker %s.", self.run.study_name, reason)
 
     async def _circumstances(self, ending: Ending) -> Circumstances:
         doubt = Doubt(self.attempt.worker, ending.reports) if self._may_be_ours(ending) else None
