@@ -1,4 +1,4 @@
-"""Taking fewer attempts of a run for a while: when the host is short of processes or disk, or the run is slow to load."""
+"""Taking fewer attempts of a run for a while: when the host is short of processes or disk, or loading is slow."""
 
 import time
 from collections import Counter
