@@ -9,6 +9,7 @@ import growth
 import numpy
 import pytest
 import slow_sampler
+import trackers
 from compare import report as comparison
 from fleet import figures
 from lab import TESTS
@@ -89,3 +90,11 @@ def test_a_simulated_search_learns_within_its_budget(name):
 def test_a_strategy_reaches_a_score_when_its_median_seed_does():
     seeds = numpy.array([[1, 1, 1], [5, 2, 2], [9, 9, 9]])
     assert [search_report.steps_to_reach(seeds, loss) for loss in (5, 2, 1)] == [1, 2, math.inf]
+
+
+@pytest.mark.slow
+def test_a_trackers_call_is_timed_alone_and_in_a_sweep(lab):
+    lab.write("logs.py", trackers.PROGRAM)
+    alone, swept, _ = trackers.measure(lab.project, "nni", 20, 0)
+    assert min(alone, swept) > 0
+    assert len(lab.cli_json("trials", "nni-0", "--history", local=True)) == 20

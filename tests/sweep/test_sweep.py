@@ -1,6 +1,5 @@
 """`tunequeue run` with real programs, on a real pool."""
 
-import json
 import re
 import shlex
 import shutil
@@ -11,36 +10,11 @@ from pathlib import Path
 import pytest
 from gates import eventually, is_running
 from lab import TESTS, hiding, outcomes
+from sweeping import finish, program, submit, sweep
 
-from tunequeue import OptionError, Storage
-from tunequeue.sweep import definition, launch
+from tunequeue import OptionError
 
 ROOT = Path(__file__).parents[2]
-PRELUDE = "import gates, os, signal, subprocess, sys, time\nboard = gates.Board({!r})\n"
-
-
-def program(lab, source, name="train.py"):
-    shutil.copy(TESTS / "gates.py", lab.project)
-    path = lab.write(name, source)
-    path.write_text(PRELUDE.format(str(lab.board.folder)) + path.read_text())
-
-
-def sweep(lab, **keys):
-    keys = {"name": lab.folder.name, "command": "python train.py {args}", "metric": "loss", **keys}
-    return lab.write("sweep.yaml", json.dumps(keys))
-
-
-def submit(lab, **keys):
-    """As `--detach` does, without the cost of another interpreter."""
-    read = definition.load(sweep(lab, **keys))
-    study = launch.open_study(read, Storage(lab.url))
-    return study, study.submit(**launch.arguments(read))
-
-
-def finish(lab, **keys):
-    study, run = submit(lab, **keys)
-    run.wait(120)
-    return study
 
 
 def test_the_manuals_sweep_runs_on_a_local_pool_and_goes_on(lab, board):

@@ -19,15 +19,16 @@ from ruamel.yaml import YAML
 
 from tunequeue import OptionError
 from tunequeue.client.options import Options
-from tunequeue.sweep import definition, files, launch, schema, spelling
+from tunequeue.sweep import definition, files, launch, schema, spelling, untried
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGES = ["sweeps.md", "from-wandb.md", "from-nni.md"]
 HEAD = "command: python train.py {args}\nmetric: loss\ntrials: 3\n"
 PLAIN = f"{HEAD}parameters:\n  lr: {{low: 1e-5, high: 1e-1, log: true}}\n  kind: [a, 😀]\nseed: 1\n"
 
 
 def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / "sweeps.md").read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", "".join((DOCS / page).read_text() for page in PAGES), re.DOTALL)
 
 
 @pytest.fixture
@@ -52,7 +53,8 @@ def test_the_published_schema_is_current_and_takes_the_manuals_files(load):
     jsonschema.Draft202012Validator.check_schema(published)
     Path("search_space.json").write_text(blocks("json")[0])
     for text in blocks("yaml"):
-        jsonschema.validate(YAML(typ="safe", pure=True).load(text), published)
+        if "trialCommand" not in text:  # NNI's own file
+            jsonschema.validate(YAML(typ="safe", pure=True).load(text), published)
         assert all(argv[:2] == ["python", "train.py"] and argv[2:] for argv in commands(load(text)))
 
 
@@ -93,6 +95,7 @@ def with_command(command):
     return PLAIN.replace("python train.py {args}", command)
 
 
+NNI = "searchSpace: {x: {_type: choice, _value: [1]}}\ntrialCommand: python train.py\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 MISTAKES = [
     (PLAIN.replace("trials", "trails"), "s.yaml:3:1: trails: There is no such key. Did you mean 'trials'"),
@@ -157,6 +160,34 @@ MISTAKES = [
     (PLAIN.replace("  ", "\xa0\xa0"), "The key on line 5 is not plain text. It holds a no-break space"),
     (with_parameter("[adam,\xa0sgd]"), "parameters.x[1]: It holds a no-break space"),
     (with_parameter("[\u201cadam\u201d]"), "parameters.x[0]: It has typographic quotes"),
+    (PLAIN.replace("metric: loss\n", ""), "The key 'metric' is missing"),
+    (PLAIN.replace("loss", "[a, b]") + "pruner: asha", "s.yaml:8:1: pruner: A pruner compares one metric"),
+    (PLAIN.replace("loss", "[a, b]") + "target: 1", "s.yaml:8:1: target: "),
+    (PLAIN.replace("loss", "[a, {name: b, goal: up}]"), "metric[1].goal: "),
+    (PLAIN.replace("loss", "[a, a]"), "'a' is named twice"),
+    (PLAIN.replace("loss", "{name: a, summary: mean}"), "last, best, {mean_of_last: N}"),
+    (PLAIN.replace("loss", "{name: a, source: tb}"), "nni, lightning, wandb, tensorboard, output"),
+    (PLAIN.replace("loss", "{name: a, source: nni, pattern: (x)}"), "A pattern is for printed text"),
+    (
+        PLAIN + "start: [{lr: 5}]",
+        "s.yaml:8:10: start[0].lr: This point is outside the space: lr goes from 1e-05 to 0.1",
+    ),
+    (PLAIN + "start: [{rate: 5}]", "rate is no parameter. There are lr, kind"),
+    (PLAIN + "repeat: {lr: [1]}", "repeat.lr: This is under parameters too"),
+    (PLAIN + "repeat: {fold: 5}", "repeat.fold: 5 cannot be used. Give a list"),
+    (PLAIN + "resume: [--resume]", "once the program has saved in {trial_dir}"),
+    (with_parameter("{value: 1, when: {y: 1}}"), "x.when.y: There is no such parameter"),
+    (with_parameter("{value: 1, when: {y: c}}\n  y: [a, b]"), "cannot occur: y is one of a, b"),
+    (with_parameter("{value: 1, when: {x: 1}}"), "go round in a circle"),
+    (with_parameter("{value: 1, when: {y: 1}}\n  y: [1, 2]\nstart: [{x: 1}]"), "x exists only when"),
+    (with_parameter("{value: 1, when: {y: 1}}\n  y: 1").replace("{args}", "run-{x} {y}"), "Some trials have no x"),
+    (with_command("python {args}"), "names no program"),
+    (with_command("['${env}', '${args}']"), "names no program"),
+    (NNI + "maxTrialNumber: many", "s.yaml:3:1: maxTrialNumber: "),
+    (NNI + "maxExperimentDuration: 1 week", "is no duration"),
+    (NNI + "tuner: {name: PBTTuner}", "no such tuner"),
+    (NNI + "useAnnotation: true", "Annotations are not read"),
+    (NNI + "trialCodeDirectory: ..", "outside the current folder. Run: cd "),
     ("", "not a sweep file"),
     ("#" * 100_001, "limit of 100 kB"),
     ("[" * 40 + "]" * 40, "more than 32 levels"),
@@ -339,3 +370,134 @@ def test_source_and_configuration_travel_but_not_data_or_secrets(load):
         Path(name).touch()
     words = ["sh", "run.sh", "my-app/main.py", "--config=big.yaml", "data.json", ".env.yaml", "x" * 5000]
     assert files.travelling(words) == {str(Path(name).absolute()) for name in travel}
+
+
+def test_conditions_leave_parameters_out_wherever_they_are_declared(load):
+    text = """
+        command: python train.py {args} --eps={eps} -m {momentum}
+        metric: loss
+        sampler: grid
+        parameters:
+          nesterov: {values: [true], when: {momentum: 0.9}}
+          momentum: {values: [0.5, 0.9], when: {opt: sgd}}
+          eps: {value: 1, when: {opt: [adam, lamb], sizes: [1, 2]}}
+          opt: [adam, sgd, lamb]
+          sizes: [[1, 2]]
+    """
+    assert {" ".join(argv[2:]).replace(" --sizes 1 2", "") for argv in commands(load(text), 12)} == {
+        "--opt=adam --eps=1",
+        "--opt=lamb --eps=1",
+        "--opt=sgd -m 0.5",
+        "--opt=sgd --nesterov -m 0.9",
+    }
+
+
+@pytest.mark.parametrize(
+    ("entry", "value", "words"),
+    [
+        ("{low: 0.0, high: 1.0, step: 0.1}", "0.3", ["--x=0.3"]),
+        ("[[64], [128, 64]]", "[128, 64]", ["--x", "128", "64"]),
+        ("[0, false]", "false", []),
+        ("{distribution: q_log_uniform_values, min: 8, max: 256, q: 8}", "248", ["--x=248"]),
+        ("{values: [a, b], probabilities: [0.999, 0.001]}", "b", ["--x=b"]),
+        ("{a: {min: 0, max: 999}, b: {value: 1}}", "{a: 7}", ["--x.a=7", "--x.b=1"]),
+        (
+            "{_type: choice, _value: [{_name: p}, {_name: q, n: {_type: randint, _value: [0, 999]}}]}",
+            "{_name: q, n: 7}",
+            ["--x=q", "--x.n=7"],
+        ),
+    ],
+)
+def test_a_starting_point_comes_first_with_exactly_its_value(load, entry, value, words):
+    assert commands(load(f"{with_parameter(entry)}start: [{{x: {value}}}]"))[0][2:] == words
+
+
+@pytest.mark.parametrize("sampler", ["{name: tpe, n_startup_trials: 2, multivariate: true}", "random", "qmc"])
+def test_every_combination_is_drawn_once_before_any_twice(load, sampler):
+    rounded = "{distribution: q_log_uniform_values, min: 8, max: 24, q: 8}"
+    more = (
+        f"  y: {{low: 0.1, high: 0.3, step: 0.1}}\n  z: {{values: [1, 2], when: {{x: 8}}}}\nsampler: {sampler}\nseed: 0"
+    )
+    sweep = load(with_parameter(rounded) + more)
+    study, drawn = optuna.create_study(sampler=sweep.sampler), []
+    study.optimize(lambda trial: drawn.append(untried.suggest(sweep.space, trial)) or drawn[-1]["x"], 12)
+    assert len(set(map(str, drawn))) == 12
+    study.enqueue_trial(study.trials[0].params)
+    assert untried.suggest(sweep.space, study.ask()) == drawn[0]
+
+
+def test_the_trials_own_placeholders_give_way_to_parameters_and_resume_stays_with_hydras_overrides(load):
+    command = "python train.py {trial} {study} {attempt} {args} --cfg job"
+    keys = {"command": command, "args": "hydra", "metric": "m", "resume": "+ckpt={trial_dir}/{attempt}.pt"}
+    sweep = definition.from_dict(keys | {"parameters": {"trial": "mine", "n": 1}}, "s")
+    argv = ["python", "train.py", "mine", "s", "1", "n=1", "hydra.run.dir=TRIAL_DIR", "--cfg", "job"]
+    assert commands(sweep)[0] == argv
+    resumed = sweep.command.render({"trial": 0, "n": 1}, launch._STAND_INS._replace(attempt=2), resuming=True)
+    assert resumed[-4:] == ["hydra.run.dir=TRIAL_DIR", "+ckpt=TRIAL_DIR/2.pt", "--cfg", "job"]
+
+
+def test_a_command_needs_no_arguments_if_its_project_uses_a_tracker(load):
+    Path("helper.py").write_text("import wandb")
+    (line,) = launch.sample_commands(load(with_parameter("[7]").replace(" {args}", "")), 1)
+    assert line == "python train.py  # x=7"
+
+
+def test_what_wandb_lets_pass_is_accepted_with_a_note(load):
+    text = """
+        program: train.py
+        method: random
+        description:
+        notes: from the paper
+        early_terminate: {type: hyperband, min_iter: 2, s: 2, eta: 1.5}
+        metric: {name: loss}
+        run_cap: 3
+        parameters: {n: {values: [1, 2, 1]}}
+    """
+    named = {note.split(": ")[1] for note in load(text).notes}
+    assert named == {"notes", "early_terminate.s", "early_terminate.eta", "parameters.n.values"}
+    with pytest.raises(OptionError, match="Did you mean 'run_cap'"):
+        load(text.replace("run_cap", "runcap"))
+
+
+def test_wandbs_bands_count_readings_and_not_steps(load):
+    text = f"{with_parameter('[1, 2]')}early_terminate: {{type: hyperband, min_iter: 2}}"
+    study, verdicts = optuna.create_study(pruner=load(text).pruner), []
+    for loss in (1, 2):
+        trial = study.ask()
+        verdicts.append([trial.report(loss, step) or trial.should_prune() for step in (500, 1000, 1500)])
+    assert verdicts == [[False] * 3, [False, False, True]]
+
+
+def test_both_forms_of_nnis_config_keep_their_meaning(load):
+    Path("src").mkdir()
+    Path("space.json").write_text('{"lr": {"_type": "choice", "_value": [{"a": 1}]}}')
+    older = load("""
+        authorName: default
+        experimentName: mnist
+        maxExecDuration: 1.5h
+        maxTrialNum: 7
+        trialConcurrency: 2
+        trainingServicePlatform: local
+        searchSpacePath: space.json
+        advisor: {builtinAdvisorName: Hyperband, classArgs: {R: 27, eta: 2, optimize_mode: minimize}}
+        trial: {command: CUDA_VISIBLE_DEVICES=1 python3 train.py --tag $USER, codeDir: src, gpuNum: 0}
+    """)
+    assert (older.name, older.metrics[0].direction) == ("mnist", "minimize")
+    assert older.options == {"total_trials": 7, "n_jobs": 2, "timeout": 5400}
+    assert launch.sample_commands(older, 1) == [
+        "bash -c 'cd src && python3 train.py --tag $USER'  # lr={'a': 1}, TRIAL_BUDGET=27"
+    ]
+    assert (older.pruner._reduction_factor, len(older.notes)) == (2, 2)
+
+    newer = load("""
+        searchSpace: {combine_params: {_type: choice, _value: [{lr: 1, opt: adam}]}}
+        trialCommand: python train.py
+        trialGpuNumber: 1
+        maxTrialDuration: 90
+        tuner: {name: BatchTuner}
+        assessor: {name: Medianstop, classArgs: {optimize_mode: maximize, start_step: 5}}
+        gpus: 0.5
+    """)
+    assert (newer.options, newer.metrics[0].direction) == ({"gpus": 0.5, "trial_timeout": 90}, "maximize")
+    assert launch.sample_commands(newer, 1) == ["python train.py  # lr=1, opt=adam"]
+    assert newer.pruner._n_warmup_steps == 5

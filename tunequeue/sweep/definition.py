@@ -114,6 +114,9 @@ def _sweep(given: Any, path: Path, document: Document) -> Sweep:
     if any(metric.source in ("wandb", "nni") for metric in metrics):
         tool = tool or next(str(metric.source) for metric in metrics if metric.source in ("wandb", "nni"))
     command = command_line.read(data, space, list(repeats[0]), tool, path)
+    if not tool and command.unplaced(space.members):
+        tool = "wandb"  # NNI's programs come with NNI's search spaces
+    start = [_start(point, space, ("start", n)) for n, point in enumerate(data.get("start", []))]
     if not grid and not options.keys() & _ENDINGS:
         notes.append(Mistake((), "With no number of trials, this sweep goes on until it is stopped."))
     return Sweep(
@@ -123,7 +126,7 @@ def _sweep(given: Any, path: Path, document: Document) -> Sweep:
         metrics=metrics,
         log=_log(data.get("log", []), metrics),
         space=space,
-        start=[_start(point, space, ("start", n)) for n, point in enumerate(data.get("start", []))],
+        start=list(filter(None, start)),
         repeats=repeats,
         tool=tool,
         sampler=sampler,

@@ -28,7 +28,8 @@ class Listener:
         self._scanners = [printed.Scanner(sources.metric) for sources in metrics if sources.allows(OUTPUT)]
         self._names: dict[str, str] = {}  # all that trackers have logged, each with its source
         self._latest: dict[tuple[str, str], float] = {}  # by source and name
-        self._folders: dict[str, str] = {}  # by metric: that of its first TensorBoard writer
+        self._places: dict[tuple[str, str], str] = {}  # by source and metric: where it was first logged
+        self._trackers: set[str] = set()
         self._fed_at = time.time()
         channel.touch()
         for event in record.events:
@@ -43,7 +44,9 @@ class Listener:
         for message in self._messages():
             self._hear(message)
         for line in self.output.lines(data):
-            for scanner in self._scanners:
+            # W&B's closing summary rounds what its hook has given exactly.
+            of_wandb = line.text.startswith("wandb:") and "wandb" in self._trackers
+            for scanner in (scanner for scanner in self._scanners if scanner.metric.pattern or not of_wandb):
                 for reading in scanner.readings(line, not_before):
                     self._take(reading)
 
@@ -80,6 +83,7 @@ class Listener:
 
     def _hear(self, message: dict[str, Any]) -> None:
         source, values = message["source"], message.get("values", {})
+        self._trackers.add(source)
         for sources in self.metrics.values():
             sources.hear(source, message["event"])
         if message["event"] == "took":
@@ -89,7 +93,10 @@ class Listener:
         self._names |= dict.fromkeys([*message["names"], *values], source)
         self._latest |= {(source, name): value for name, value in values.items()}
         for name in filter(self.metrics.__contains__, values):
-            step, doubt = self._step(self.metrics[name].metric, message), self._two_writers(name, message["folder"])
+            step, doubt = (
+                self._step(self.metrics[name].metric, message),
+                self._two_places(source, name, message["place"]),
+            )
             counters, final = message["counters"], message["final"]
             self._take(Reading(source, name, values[name], step, counters, final, message["time"], doubt))
 
@@ -99,19 +106,22 @@ class Listener:
         step = self._latest.get((message["source"], metric.step or ""), message["step"])
         return math.ceil(step) if step is not None and 0 <= step < 2**53 else None
 
-    def _two_writers(self, name: str, folder: str) -> str:
-        first = self._folders.setdefault(name, folder) if folder else ""
-        if printed.roles(first).keys() == printed.roles(folder).keys():
+    def _two_places(self, source: str, name: str, place: str) -> str:
+        """A place is a TensorBoard writer's folder, or one of Lightning's loops."""
+        first = self._places.setdefault((source, name), place) if place else ""
+        if printed.roles(first).keys() == printed.roles(place).keys():
             return ""
         return (
-            f"{name} is written to two of TensorBoard's folders, {first} and {folder}. "
-            f"Say which you mean, by naming the metric {folder}/{name} or {first}/{name}."
+            f"The program gives {name} to {SOURCES[source]} in two places, {first} and {place}. "
+            f"Say which you mean, by naming the metric {place}/{name} or {first}/{name}."
         )
 
     def _take(self, event: Reading | Restart) -> None:
         self.reading_count += isinstance(event, Reading)
         self._record.add(event)
         self._apply(event)
+        if isinstance(event, Reading):
+            self.metrics[event.name].consider(event)
 
     def _apply(self, event: Reading | Restart) -> None:
         for name, sources in self.metrics.items():

@@ -48,6 +48,10 @@ def translate(data: dict[str, Any], path: Path, notes: list[Mistake]) -> tuple[d
         raise Mistake((), "The search space is missing. Add searchSpace or searchSpaceFile.")
     for key in own.keys() & {"timeout", "trial_timeout"}:
         own[key] = _seconds(own[key], origins[key])
+    if own.get("gpus") == 0 and "CUDA_VISIBLE_DEVICES" in str(own["command"]):
+        del own["gpus"]  # the command has chosen a GPU in NNI's place
+    elif own.get("gpus") == 0 and "gpus" not in data:
+        notes.append(Mistake(origins["gpus"], "Trials get no GPU. Remove this to give each one."))
     own["command"] = _command(own["command"], _folder(data, path), origins["command"], notes)
     own |= _strategy(data, notes)
     known = {place[0] for places in (*_PLACES.values(), _FOLDER) for place in places} | {*_ALGORITHMS}

@@ -119,6 +119,7 @@ class _Leader(_Rank):
             goes_on = classify_error([str(error)], on_gpu=True) != "error"
             raise
         finally:
+            self.reporter.say()
             self.record.close(keep=goes_on)
             if not objective.command.asks_for("trial_dir"):
                 with contextlib.suppress(OSError):
@@ -193,6 +194,9 @@ class _Leader(_Rank):
             self.reporter.check(sources, sources.metric in self.objective.metrics, over)
             if not repeat:
                 self.reporter.pass_on(sources, over)
+        if over and not repeat:
+            self.reporter.log_lone_results(list(listener.metrics.values()))
+        self.reporter.say(listener.output.within_line)
 
     def _check_parameters(self, listener: Listener, repeat: Values, over: bool) -> None:
         """Those that the command does not pass must be read through a tracker."""
@@ -230,7 +234,7 @@ class _Leader(_Rank):
             own = sameness.Outcome.of(trials[self.trial.number])._replace(values=result)
             others = sameness.completed(trials)
             if warning := sameness.all_alike([*others, own], _ALIKE_TRIALS) or sameness.has_twin(own, others):
-                self.reporter.note("identical", warning)
+                context.note("identical", warning)
 
 
 class _Follower(_Rank):

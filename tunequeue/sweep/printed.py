@@ -66,6 +66,10 @@ class Output:
     def last_lines(self) -> list[str]:
         return [line for _, line in self._lines]
 
+    @property
+    def within_line(self) -> bool:
+        return bool(self._pending)
+
     def names(self) -> set[str]:
         """The names that stand before a number in the last lines."""
         return {found["name"] for line in self.last_lines for found in _ANY_NAME.finditer(line)}
@@ -95,7 +99,7 @@ class Scanner:
     """Takes one metric's readings from lines. A value that a progress bar redraws is read once."""
 
     def __init__(self, metric: Metric) -> None:
-        self._metric, name = metric, re.escape(metric.name)
+        self.metric, name = metric, re.escape(metric.name)
         self._regex = re.compile(metric.pattern or rf"{_NAME_START}{name}{_SEPARATOR}{_WRAPPER}(?P<value>{_NUMBER})")
         self._named_step = metric.step and re.compile(rf"(?i){_NAME_START}{re.escape(metric.step)}{_STEP}")
         self._lead = rf"(?<![\w/.-]){name}[^\w\s]*\s*[^\w\s.+-]*\s*"  # of the patterns that are offered
@@ -111,7 +115,7 @@ class Scanner:
         for value, before, doubt in found if line.redrawn else found[:1]:
             if (line.row, repr(value)) != self._last:
                 self._last = line.row, repr(value)
-                reading = Reading(OUTPUT, self._metric.name, value, self._step, self._counters, not_before=not_before)
+                reading = Reading(OUTPUT, self.metric.name, value, self._step, self._counters, not_before=not_before)
                 two_kinds, slight = self._of_two_kinds(before, line.text)
                 yield reading._replace(doubt=doubt or ("" if slight else two_kinds), warning=two_kinds)
 
@@ -124,19 +128,19 @@ class Scanner:
 
     def _in_json(self, text: str) -> list[_Found]:
         """By the whole name, or by a dotted path into nested objects."""
-        if self._metric.pattern or not text.startswith("{"):
+        if self.metric.pattern or not text.startswith("{"):
             return []
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
             fields: dict[str, Any] = dict(flattened(json.loads(text)))
-            value = fields[self._metric.name]
+            value = fields[self.metric.name]
             value = value[0] if isinstance(value, list) and len(value) == 1 else value
             labels = " ".join(label for label in fields.values() if isinstance(label, str))
             return [] if isinstance(value, bool) else [_Found(float(value), labels)]
         return []
 
     def _in_text(self, line: Line) -> list[_Found]:
-        text, pattern = line.text, self._metric.pattern
-        if not pattern and self._metric.name not in text:
+        text, pattern = line.text, self.metric.pattern
+        if not pattern and self.metric.name not in text:
             return []
         matches = list(self._regex.finditer(text))
         found: list[_Found] = []
@@ -172,8 +176,8 @@ class Scanner:
 
         That is slight if the user's pattern takes both, or if one only names the best value so far.
         """
-        pattern = self._metric.pattern
-        kind = {} if roles(self._metric.name) and not pattern else roles(before)
+        pattern = self.metric.pattern
+        kind = {} if roles(self.metric.name) and not pattern else roles(before)
         if aside := _ASIDE.search(before[-30:]):
             kind = kind | {"aside": aside[0].strip(" \t:(")}
         first_kind, first_text = self._first = self._first or (kind, text)
@@ -190,7 +194,7 @@ class Scanner:
     def _doubt(self, what: str, lines: list[str], choices: dict[str, str]) -> str:
         shown = "".join(f"\n  | {line[:_SHOWN]}" for line in lines)
         offers = "".join(f"\n  for {which}:\n    pattern: {_quoted(pattern)}" for which, pattern in choices.items())
-        return f"{self._metric.name} {what}:{shown}\nSay which you mean, under metric in the sweep file:{offers}"
+        return f"{self.metric.name} {what}:{shown}\nSay which you mean, under metric in the sweep file:{offers}"
 
 
 def _plain(number: str) -> float:

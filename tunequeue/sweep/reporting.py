@@ -1,20 +1,25 @@
 """Passing a program's readings on to its trial, and telling the user how they were read."""
 
 import math
+import sys
+import time
+from typing import cast
 
 import optuna
 
 from tunequeue.errors import TrialError
 from tunequeue.optuna_ext import private
+from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.sweep.curve import Curve, Point
 from tunequeue.sweep.metric import OUTPUT, SOURCES
 from tunequeue.sweep.sources import Sources
 from tunequeue.sweep.strategies import counts_in_steps
 from tunequeue.trial import context
 
-PRUNED_ATTRIBUTE = "tunequeue:pruned_at"  # for a gang's other ranks
+PRUNED_ATTRIBUTE = "tunequeue:pruned_at"  # a gang's other ranks watch for it
 _SOURCE_ATTRIBUTE = "tunequeue:source"
 _REPEATS_ATTRIBUTE = "tunequeue:reads_steps_again"
+_LINE_SECONDS = 1
 
 
 class Reporter:
@@ -25,15 +30,26 @@ class Reporter:
         self._standing = self._reported = private.last_report(trial)[0]  # reports up to a checkpoint stand
         self._learnt = trial.study.user_attrs
         self._said: set[str] = set()
+        self._unsaid: list[tuple[str, str, float]] = []  # each with its topic and its time
 
     @property
     def known_source(self) -> str | None:
         return self._learnt.get(_SOURCE_ATTRIBUTE)
 
     def note(self, topic: str, text: str) -> None:
+        """Once, at the next `say`."""
         if topic not in self._said:
             self._said.add(topic)
-            context.note(topic, text)
+            self._unsaid.append((topic, text, time.monotonic()))
+
+    def say(self, within_line: bool = False) -> None:
+        """Notes go to the log too, so they wait a while for the program to end its line."""
+        if not self._unsaid or (within_line and time.monotonic() - self._unsaid[0][2] < _LINE_SECONDS):
+            return
+        if within_line:
+            print(file=sys.stderr)
+        while self._unsaid:
+            context.note(*self._unsaid.pop(0)[:2])
 
     def pass_on(self, sources: Sources, over: bool) -> None:
         """Report the readings that are due. Raises `TrialPruned` if the pruner says so."""
@@ -49,6 +65,14 @@ class Reporter:
         for point in points:
             self.report(name, point, may_prune=not curve.unsure)
 
+    def log_lone_results(self, tracked: list[Sources]) -> None:
+        """A further metric that has a result and no curve is kept at the first metric's last step."""
+        step = max(tracked[0].curves[tracked[0].taken or OUTPUT].readings, default=0) if tracked else 0
+        for sources in tracked:
+            name, result = sources.metric.name, sources.result()
+            if name != self._pruned_by and not sources.taken and result is not None:
+                self.report(name, Point(step, result))
+
     def report(self, name: str, point: Point, may_prune: bool = True) -> None:
         if name != self._pruned_by:
             context.log(point.step, **{name: point.value})
@@ -58,8 +82,7 @@ class Reporter:
             self._trial.report(point.value, point.step)
             self._reported = point.step
             if point.new and may_prune and self._trial.should_prune():
-                if context.current().world_size > 1:
-                    self._trial.set_user_attr(PRUNED_ATTRIBUTE, point.step)
+                self._trial.set_user_attr(PRUNED_ATTRIBUTE, point.step)
                 raise optuna.TrialPruned
 
     def check(self, sources: Sources, is_objective: bool, over: bool) -> None:
@@ -81,7 +104,8 @@ class Reporter:
         facts = {_SOURCE_ATTRIBUTE: source} | ({_REPEATS_ATTRIBUTE: "yes"} if curve.repeats_steps else {})
         for key, value in facts.items() - {(key, self._learnt.get(key)) for key in facts}:
             self._learnt[key] = value
-            self._trial.study.set_user_attr(key, value)
+            with cast(SharedStudy, self._trial.study)._journal.deferring():
+                self._trial.study.set_user_attr(key, value)
 
     def _explain_steps(self, sources: Sources, curve: Curve) -> None:
         metric, latest = sources.metric, next(reversed(curve.readings.values()))

@@ -33,20 +33,26 @@ class Sources:
     def hear(self, source: str, event: str) -> None:
         """The program has `imported` a tracker, has `started` it, or has `logged` something with it."""
         self._imported.add(source)
-        if event != "imported":
+        if event in ("started", "logged"):
             self._started.add(source)
         self._logs[source] += event == "logged"
 
     def add(self, reading: Reading) -> None:
-        if not self.allows(reading.source):
+        if self.allows(reading.source):
+            self.curves[reading.source].add(reading)
+
+    def consider(self, reading: Reading) -> None:
+        """Take the source of a reading that has just been added, unless a better one is to be waited for."""
+        source = reading.source
+        if self.taken or reading.final or self._copies_result(source):
             return
-        self.curves[reading.source].add(reading)
-        if not self.taken and not reading.final:
-            better = _RANKING[: _RANKING.index(reading.source)]
-            for other in better:
-                self._beside[reading.source, other].add(self._logs[other])
-            if reading.source == self._known or not any(self._awaits(reading.source, other) for other in better):
-                self.taken = reading.source
+        if self.curves[source].doubt and self._started - {source}:  # a tracker may yet make that no matter
+            return
+        better = _RANKING[: _RANKING.index(source)]
+        for other in better:
+            self._beside[source, other].add(self._logs[other])
+        if source == self._known or not any(self._awaits(source, other) for other in better):
+            self.taken = source
 
     def _awaits(self, source: str, better: str) -> bool:
         if better == self._known or (better == self._tool and better in self._started and source == OUTPUT):
@@ -63,7 +69,17 @@ class Sources:
         """The program has ended, so nothing more is to be waited for."""
         for curve in self.curves.values():
             curve.settle()
-        self.taken = self.taken or next((source for source in _RANKING if self.curves[source].readings), None)
+        # A doubtful curve is done without. If the result rests on it, that shows in `of_result`.
+        for source in _RANKING:
+            curve = self.curves[source]
+            if not self.taken and curve.readings and not curve.doubt and not self._copies_result(source):
+                self.taken = source
+
+    def _copies_result(self, source: str) -> bool:
+        """Whether its readings may be a logger's copy of what a better source has given as the result."""
+        better = _RANKING[1 : _RANKING.index(source)]
+        has_result = any(self.curves[other].final is not None for other in better)
+        return source != OUTPUT and has_result and len(self.curves[source].readings) == 1
 
     def due(self, keep_last: bool) -> list[Point]:
         """The points to report now. `keep_last`: the last step may be read again."""

@@ -82,7 +82,7 @@ def _nearest_untried(space: Group, start: _Draft, given: Params, taken: set[str]
     def anywhere(name: str, distribution: BaseDistribution) -> Any:
         return _value(distribution, rng.randrange(_count(distribution)))
 
-    for tries in range(_TRIES):
+    for tries in range(_TRIES if space.size() > len(taken) else 1):
         draft = start
         for _ in range(tries and 1 + tries // 20):
             name = rng.choice([name for name in draft.params if name not in given] or [""])

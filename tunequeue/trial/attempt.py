@@ -222,7 +222,7 @@ class TrialAttempt:
         print(f"tunequeue: {text}", file=sys.stderr)
         if topic not in self._runtime.run.notes:
             with contextlib.suppress(Unavailable):
-                ops.note(self._runtime.store, self._runtime.run.id, topic, text)
+                ops.note(self._runtime.store.no_retry(), self._runtime.run.id, topic, text)
 
     def log(self, step: int, metric: str, value: bytes) -> None:
         try:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _SOURCE = "lightning"
+_before_test: set[str] = set()  # the names that training and validation have logged
 
 
 def install(settings: object) -> None:
@@ -25,15 +26,26 @@ def _listen(module: Any) -> None:
 
 def _epoch_ended(connector: Any) -> None:
     trainer = connector.trainer
-    if trainer.sanity_checking or not trainer.is_global_zero:
+    if trainer.sanity_checking or not trainer.is_global_zero or _is_tuning(trainer):
         return
     # The Trainer's own dict also holds what other loops have logged before.
     names = set(connector.metrics["callback"])
     for _, result in trainer._results.valid_items():
         names.update((result.meta.name, f"{result.meta.name}_step"))
     values = {name: value for name, value in connector._callback_metrics.items() if name in names}
-    place = {"epoch": trainer.current_epoch, "step": trainer.global_step, "global_step": trainer.global_step}
+    if trainer.testing:  # a test step that calls the validation step does not replace the validation's result
+        values = {f"test/{name}" if name in _before_test else name: value for name, value in values.items()}
+    else:
+        _before_test.update(values)
+    counters = {"epoch": trainer.current_epoch, "step": trainer.global_step, "global_step": trainer.global_step}
     interval = trainer.val_check_interval
     whole_epoch = trainer.training or (isinstance(interval, float) and interval == 1)
     step = trainer.current_epoch if whole_epoch else None
-    readings.send(_SOURCE, {**place, **values}, step, final=trainer.state.fn != "fit")
+    loop = "train" if trainer.training else "test" if trainer.testing else "val"
+    readings.send(_SOURCE, {**counters, **values}, step, trainer.state.fn != "fit", loop)
+
+
+def _is_tuning(trainer: Any) -> bool:
+    """Lightning's searches for a learning rate and a batch size run the training loop too."""
+    marks = {type(part).__name__ for part in (*trainer.callbacks, trainer.logger)}
+    return bool(marks & {"_LRCallback", "DummyLogger"}) and not trainer.fast_dev_run

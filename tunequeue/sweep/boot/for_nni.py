@@ -30,6 +30,7 @@ def _answer(module: Any) -> None:
 def get_next_parameter() -> Any:
     import copy
 
+    readings.tell(_SOURCE, "started")
     readings.took(_SOURCE, _settings["values"])
     return copy.deepcopy(_settings["values"])
 

@@ -23,10 +23,7 @@ def install(settings: object) -> None:
 
 
 def _send(values: dict[str, object], step: object, folder: object, final: bool = False) -> None:
-    """Each tag also goes by the name FOLDER/TAG, which tells a training writer from a validation writer."""
-    name = os.path.basename(str(folder or "").rstrip("/"))
-    placed = {f"{name}/{tag}": value for tag, value in values.items() if readings.is_wanted(f"{name}/{tag}")}
-    readings.send(_SOURCE, {**values, **placed}, step, final, name)
+    readings.send(_SOURCE, values, step, final, os.path.basename(str(folder or "").rstrip("/")))
 
 
 def _started(*args: object, **kwargs: object) -> None:
@@ -38,7 +35,7 @@ def _listen_to_summary_writer(module: Any) -> None:
         return getattr(writer, "log_dir", None) or getattr(writer, "logdir", None)
 
     def scalar(writer: Any, tag: str, scalar_value: object, global_step: object = None, *_: Any, **__: Any) -> None:
-        _send({tag: scalar_value}, global_step, folder(writer), final=bool(_within_hparams))
+        _send({tag: scalar_value}, global_step, "" if _within_hparams else folder(writer), bool(_within_hparams))
 
     def scalars(
         writer: Any, main_tag: str, tag_scalar_dict: Any, global_step: object = None, *_: Any, **__: Any

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _SOURCE = "wandb"
 _SWEEP_ID = "WANDB_SWEEP_ID"
+_NOT_THE_PROGRAM = ("wandb.", __name__)
 _READS_ALL = ("items", "as_dict", "_as_dict", "_items", "__dict__")
 _SUMMARIES: dict[str, Callable[[float, float, int], float]] = {  # from the one so far, a value, and their count
     "min": lambda so_far, value, count: min(so_far, value) if so_far == so_far else value,
@@ -105,7 +106,8 @@ def _name_the_sweep(sdk: Any) -> None:
 
 
 def _started(wandb: Any, run: Any, defaults: object) -> None:
-    readings.tell(_SOURCE, "started")
+    if not wandb.patched["tensorboard"]:  # else the program logs through TensorBoard, and is heard there
+        readings.tell(_SOURCE, "started")
     if run.disabled:
         _History.listen_to_disabled(wandb, run)
         if isinstance(defaults, dict):  # a disabled run neither merges nested values nor keeps ours on top
@@ -125,7 +127,9 @@ def _watch_config(module: Any) -> None:
     """Tell the trial which parameters the program reads. What W&B's own code reads does not count."""
 
     def read(key: object, by_wandb: bool = False) -> None:
-        if not _unread or (not by_wandb and sys._getframe(2).f_globals.get("__name__", "").startswith("wandb.")):
+        if not _unread or (
+            not by_wandb and sys._getframe(2).f_globals.get("__name__", "").startswith(_NOT_THE_PROGRAM)
+        ):
             return
         if names := [name for name in _unread if key is None or key in (name.strip("-"), name.partition(".")[0])]:
             _unread.difference_update(names)

@@ -46,14 +46,17 @@ def tell(source: str, event: str, **fields: object) -> None:
         os.close(file)
 
 
-def send(source: str, values: Mapping[str, object], step: object = None, final: bool = False, folder: str = "") -> None:
+def send(source: str, values: Mapping[str, object], step: object = None, final: bool = False, place: str = "") -> None:
     """Pass on what the program has logged. `final`: as its result, and not as a point of a curve.
 
+    `place` tells a training writer or loop from a validation one. Each name also goes by PLACE/NAME.
     Only what the sweep asks for is made a number, since that makes a program wait for its GPU.
     """
     known = _names.setdefault(source, set())
     numbers, counters, names = {}, {}, []
     for name, value in flattened(values):
+        if f"{place}/{name}" in _wanted and (converted := number(value)) is not None:
+            numbers[f"{place}/{name}"] = converted
         if name in _wanted and (converted := number(value)) is not None:
             numbers[name] = converted
         elif name not in known and len(known) < _MOST_NAMES:
@@ -64,7 +67,7 @@ def send(source: str, values: Mapping[str, object], step: object = None, final: 
     now = time.monotonic()
     if numbers or names or now - _last_sent.get(source, 0) > _QUIET_SECONDS:
         _last_sent[source] = now
-        fields = {"step": number(step), "counters": counters, "final": final, "folder": folder}
+        fields = {"step": number(step), "counters": counters, "final": final, "place": place}
         tell(source, "logged", values=numbers, names=names, **fields)
 
 

@@ -1,0 +1,112 @@
+"""Each program of the gallery computes the same numbers under tunequeue as alone, and those are its readings."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import statistics
+import sys
+
+import optuna
+import pytest
+from lab import TESTS
+from sweeping import NNI_PACKAGE, submit_sweep, wandb_variables
+
+from tunequeue.store import logs
+from tunequeue.sweep import definition
+
+GALLERY = TESTS.parent / "examples" / "gallery"
+EXACT, SIX_DECIMALS, FOUR_DECIMALS = 0, 1e-6, 1e-4
+
+
+def last(curve):
+    return curve[-1]
+
+
+def quick(name, *expected):
+    return pytest.param(name, *expected, id=name)
+
+
+def slow(name, *expected):
+    return pytest.param(name, *expected, id=name, marks=pytest.mark.slow)
+
+
+# The source that is found, the steps (from the trial's parameters), the result (from the curve), and the precision.
+PROGRAMS = [
+    slow("argparse", "output", lambda _: range(1, 7), last, SIX_DECIMALS),
+    slow("nni-merge", "nni", lambda _: range(5), last, EXACT),
+    quick("nni-nested", "nni", lambda _: range(6), last, EXACT),
+    slow("shell", "output", lambda _: range(5), last, EXACT),
+    slow("module", "output", lambda _: range(20, 101, 20), last, EXACT),
+    slow("resuming", "output", lambda _: range(10, 61, 10), last, SIX_DECIMALS),
+    slow("wandb-config", "wandb", lambda _: range(5), last, EXACT),
+    slow("wandb-args", "wandb", lambda params: [n * 400 // params["batch_size"] for n in (1, 2, 3, 4)], last, EXACT),
+    slow("wandb-summary", None, lambda _: [], last, EXACT),
+    slow("lightning-cli", "lightning", lambda _: range(4), last, EXACT),
+    slow("lightning-wandb", "lightning", lambda _: [1, 3, 5], last, EXACT),
+    slow("transformers", "wandb", lambda _: [4, 8, 12], last, EXACT),
+    slow("keras", "output", lambda _: [1, 2, 3], min, FOUR_DECIMALS),
+    slow("rl-tensorboard", "tensorboard", lambda _: range(50, 401, 50), lambda c: statistics.mean(c[-3:]), EXACT),
+    slow("tensorboardx", "tensorboard", lambda _: range(5), last, EXACT),
+]
+
+
+def curves(output):
+    return [json.loads(text) for text in re.findall(r"^curve (.*)", output, re.MULTILINE)]
+
+
+def one_trial(lab, name):
+    shutil.copytree(GALLERY / name, lab.project, dirs_exist_ok=True)
+    sweep = definition.load(next(lab.project.glob("*.y*ml")))
+    sweep.name = lab.folder.name
+    sweep.options |= {"total_trials": 1, "env": sweep.options.get("env", {}) | wandb_variables(lab)}
+    study, run = submit_sweep(lab, sweep)
+    run.wait(200)
+    (trial,) = study.trials
+    return sweep, study, trial
+
+
+def alone(lab, sweep, trial, command):
+    """With no hook of ours, and given its values as W&B's agent or an NNI tuner would give them."""
+    values = sweep.space.suggest(optuna.trial.FixedTrial(trial.params))
+    for name, source in NNI_PACKAGE.items():
+        lab.write(f"tuner/{name}", source)
+    fields = json.dumps({name: {"value": value} for name, value in values.items()})
+    for_wandb = lab.write("values.yaml", re.sub(r"(?<![\d.])(\d+)e", r"\1.0e", fields))  # as YAML 1.1 has numbers
+    variables = {"WANDB_SWEEP_PARAM_PATH": str(for_wandb), "TUNER_GIVES": json.dumps(values), "NNI_OUTPUT_DIR": "."}
+    paths = {
+        "PYTHONPATH": str(lab.project / "tuner"),
+        "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}",
+    }
+    elsewhere = re.sub(r"/\S*/outputs/\S*", str(lab.new_folder("alone")), command)
+    (curve,) = curves(lab.start(shlex.split(elsewhere), env=sweep.options["env"] | variables | paths).succeeds(200))
+    return curve
+
+
+@pytest.mark.parametrize(("name", "source", "steps", "result", "error"), PROGRAMS)
+def test_a_program_computes_the_same_alone_and_in_a_sweep(pool, name, source, steps, result, error):
+    sweep, study, trial = one_trial(pool, name)
+    curve = alone(pool, sweep, trial, trial.user_attrs["tunequeue:command"])
+    assert curves(pool.cli("logs", study.study_name, 0)) == [curve]
+    assert study.user_attrs.get("tunequeue:source") == source
+    expected = dict(zip(steps(trial.params), curve, strict=source is not None))
+    assert trial.intermediate_values == pytest.approx(expected, rel=0, abs=error)
+    assert trial.value == pytest.approx(result(curve), rel=0, abs=error)
+    if sweep.log:
+        assert {step: list(row) for step, row in logs.curves(study._store, study._id, 0).items()} == {
+            step: [metric.name for metric in sweep.log] for step in expected
+        }
+
+
+@pytest.mark.slow
+def test_the_cross_validation_gives_the_mean_of_its_folds_alone(pool):
+    sweep, _, trial = one_trial(pool, "cross-validation")
+    command = trial.user_attrs["tunequeue:command"]
+    scores = [alone(pool, sweep, trial, command.replace("--fold=0", f"--fold={fold}"))[0] for fold in range(3)]
+    assert trial.value == statistics.mean(scores)
+
+
+def test_the_gallery_lists_each_of_its_programs():
+    listed = re.findall(r"^\| \[([\w-]+)\]", (GALLERY / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(path.name for path in GALLERY.iterdir() if path.is_dir())
