@@ -31,6 +31,7 @@ class Folder(Record):
 
     path: str
     token: str
+    copy: str = ""  # tells the copies of a project from the original, and from each other
 
 
 class Location(Record):
@@ -38,7 +39,8 @@ class Location(Record):
 
     place: Literal["redis", "folder", "url"]
     path: str
-    folder: Folder | None = None
+    folder: Folder | None = None  # of the run that wrote it
+    borrowed: bool = False  # it belongs to the project that this one is a copy of, and is only read
 
 
 class Checkpoint(Record):

@@ -112,3 +112,24 @@ def test_confirm_finds_that_the_winner_was_lucky(pool):
     for bad in ({"top": 0}, {"n_trials": 3}, {"gpus": -1}):
         with pytest.raises(tunequeue.OptionError, match=next(iter(bad))):
             study.confirm(objective, **bad)
+
+
+def test_confirm_goes_on_where_it_was(pool):
+    def interrupt(study, trial):
+        if trial.number == 1:
+            raise KeyboardInterrupt
+
+    def objective(trial):
+        return trial.suggest_float("x", 0, 1)
+
+    study = pool.study()
+    study.optimize(objective, n_trials=2)
+    with pytest.raises(KeyboardInterrupt):
+        study.confirm(objective, top=2, seeds=2, n_jobs=1, callbacks=[interrupt])
+    before = pool.load(f"{study.study_name}-confirm-1").trials
+
+    assert study.confirm(objective, top=1, seeds=1).study_name.endswith("-2")  # another question
+    ranked = study.confirm(objective, top=2, seeds=2)
+    repeats = pool.load(ranked.study_name)
+    assert ranked.study_name.endswith("-1") and states(repeats) == ["COMPLETE"] * 4
+    assert repeats.trials[:2] == before[:2] and [len(candidate.values) for candidate in ranked] == [2, 2]

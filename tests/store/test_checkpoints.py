@@ -95,7 +95,9 @@ def test_only_the_best_trials_keep_their_latest_checkpoint(pool):
 
 def test_complete_feasible_and_unbeaten_trials_are_the_last_to_lose_theirs():
     def saved(state, *values, infeasible=False):
-        return Checkpoint(Location("redis", ""), "object", 0, 0, state, list(map(str, values)), infeasible)
+        return Checkpoint(
+            Location("redis", ""), "object", state=state, values=list(map(str, values)), infeasible=infeasible
+        )
 
     single = [saved("FAIL"), saved("PRUNED", 0), saved("COMPLETE", 1, infeasible=True), saved("COMPLETE", 9), saved("")]
     assert surplus(dict(enumerate(single)), [1], keep=0) == [3, 2, 1, 0]

@@ -97,6 +97,7 @@ def worker(
     import asyncio
 
     from tunequeue.forkserver import launch
+    from tunequeue.local import rescue
     from tunequeue.worker.config import Config
     from tunequeue.worker.daemon import Daemon
 
@@ -130,7 +131,8 @@ def worker(
                 os.write(0, b".")
 
     try:
-        asyncio.run(Daemon(connection.store, config, released).serve(joined, launch.early() if owner else None))
+        with rescue.watching(connection.local):
+            asyncio.run(Daemon(connection.store, config, released).serve(joined, launch.early() if owner else None))
     finally:
         if listen and connection.local:
             connection.local.stop_listening()

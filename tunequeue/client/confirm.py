@@ -2,16 +2,26 @@
 
 import dataclasses
 import html
+import itertools
 import math
+import random
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import optuna
+from optuna.pruners import NopPruner
 from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.errors import OptionError
 from tunequeue.optuna_ext.lineage import PARENT
+from tunequeue.optuna_ext.shared_study import SharedStudy
+from tunequeue.optuna_ext.storage import SEED
+from tunequeue.store import catalog
+from tunequeue.store.reconcile import reconcile
 from tunequeue.util.text import assignments, plain, short
+
+_PLAN, _SEEDS = "tunequeue:confirms", "tunequeue:seeds"  # system attributes of a study of repeats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +86,40 @@ def finalists(trials: Sequence[FrozenTrial], top: int, maximize: bool) -> list[F
             "model. To see how much a population's result varies, run it again with another seed=."
         )
     return chosen
+
+
+def prepare(study: SharedStudy, func: object, chosen: Sequence[FrozenTrial], seeds: int, seed: int | None) -> str:
+    """The name of a study with a trial for each seed and finalist: that of an equal, unfinished call, or a new one."""
+    store, storage = study._store, study._storage
+    objective = getattr(func, "func", func)  # of a partial
+    plan = {
+        "of": catalog.by_id(store, study._id).uid,
+        "objective": getattr(objective, "__qualname__", type(objective).__qualname__),
+        "trials": [trial.number for trial in chosen],
+        "seeds": seeds,
+        "seed": str(seed),
+    }
+    entries, running = catalog.all_studies(store), {run.study for run in reconcile(store).runs}
+    unfinished = [e for e in entries if e.id not in running and e.finished < seeds * len(chosen)]
+    name = next((e.name for e in unfinished if storage.get_study_system_attrs(e.id).get(_PLAN) == plan), None)
+    if name is None:
+        taken = {entry.name for entry in entries}
+        name = next(name for n in itertools.count(1) if (name := f"{study.study_name}-confirm-{n}") not in taken)
+        storage.create_new_study([study.direction], name)
+    repeats = SharedStudy(name, storage)
+    repeats.pruner = NopPruner()
+    for shared in repeats._shared:
+        shared.offer()
+    for key, value in study.user_attrs.items():
+        repeats.set_user_attr(key, value)
+    drawn = storage.get_study_system_attrs(repeats._id).get(_SEEDS) or random.Random(seed).sample(range(2**28), seeds)
+    storage.set_study_system_attr(repeats._id, _SEEDS, drawn)
+    storage.set_study_system_attr(repeats._id, _PLAN, plan)
+    for own_seed, trial in list(itertools.product(drawn, chosen))[len(repeats.get_trials(deepcopy=False)) :]:
+        attrs = {"fixed_params": trial.params, SEED: own_seed}
+        own = {key: value for key, value in trial.user_attrs.items() if not key.startswith("tunequeue:")}
+        repeats.add_trial(optuna.create_trial(state=TrialState.WAITING, user_attrs=own, system_attrs=attrs))
+    return name
 
 
 def rank(chosen: Sequence[FrozenTrial], repeats: Sequence[FrozenTrial], maximize: bool) -> Confirmation:

@@ -54,7 +54,7 @@ def connect(url: str | None = None, password_file: str | Path | None = None, cre
 
 def connect_local(folder: Path) -> Connection:
     pool = local_pool.join(folder)
-    ops.ping(pool.store)
+    ops.set_home(pool.store, pool.folder)
     return Connection(pool.store, pool)
 
 

@@ -1,7 +1,5 @@
 """Studies: Optuna's, with their trials run by the pool."""
 
-import itertools
-import random
 import shlex
 import sys
 import tempfile
@@ -28,7 +26,7 @@ from tunequeue.client.submit import Submission
 from tunequeue.client.wait import Callback, RunHandle, attend
 from tunequeue.errors import OptionError, TunequeueError
 from tunequeue.optuna_ext.shared_study import SharedStudy
-from tunequeue.optuna_ext.storage import REPLACES, SEED
+from tunequeue.optuna_ext.storage import REPLACES
 from tunequeue.shipping import checkpoint_files, strategy
 from tunequeue.store import catalog, checkpoints, ops
 from tunequeue.trial import context, rerun
@@ -154,7 +152,7 @@ class Study(SharedStudy):
     def confirm(self, func: Objective, top: int = 5, seeds: int = 5, **options: Any) -> confirm.Confirmation:
         """Run the `top` best parameter sets again under the same `seeds` seeds, unpruned, in a study of their own.
 
-        Returns them ranked by their mean. `options` are those of `optimize`.
+        An interrupted call goes on where it was. Returns them ranked by their mean. `options` are those of `optimize`.
         """
         check_counts(top=top, seeds=seeds)
         check_one_objective(["confirm"], len(self.directions))
@@ -163,20 +161,11 @@ class Study(SharedStudy):
         check_options({"func": func, **{k: v for k, v in options.items() if k not in _OPTUNAS_SWITCHES}})
         maximize = self.direction == StudyDirection.MAXIMIZE
         chosen = confirm.finalists(self.get_trials(deepcopy=False), top, maximize)
-        taken = {study.name for study in catalog.all_studies(self._store)}
-        name = next(name for n in itertools.count(1) if (name := f"{self.study_name}-confirm-{n}") not in taken)
-        repeats = create_study(
-            storage=self._storage, study_name=name, direction=self.direction, pruner=optuna.pruners.NopPruner()
-        )
-        for key, value in self.user_attrs.items():
-            repeats.set_user_attr(key, value)
-        for seed, trial in itertools.product(random.Random(options.get("seed")).sample(range(2**28), seeds), chosen):
-            attrs = {"fixed_params": trial.params, SEED: seed}
-            own = {key: value for key, value in trial.user_attrs.items() if not key.startswith("tunequeue:")}
-            repeats.add_trial(optuna.create_trial(state=TrialState.WAITING, user_attrs=own, system_attrs=attrs))
-        repeats.optimize(func, n_trials=len(chosen) * seeds, **options)
+        repeats = Study(confirm.prepare(self, func, chosen, seeds, options.get("seed")), self._storage)
+        left = sum(not trial.state.is_finished() for trial in repeats.get_trials(deepcopy=False))
+        repeats.optimize(func, n_trials=left, **options)
         ranked = confirm.rank(chosen, repeats.get_trials(deepcopy=False), maximize)
-        ranked.study_name = name
+        ranked.study_name = repeats.study_name
         return ranked
 
     def history(self, trial: int | FrozenTrial | None = None) -> list[dict[str, Any]]:

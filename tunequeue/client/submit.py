@@ -101,9 +101,7 @@ class Submission:
             run.package = Location("redis", name)
             ops.submit(self._store, run, self._package.read())
             return
-        run.package = (
-            Location("url", f"{run.artifacts}/{name}") if run.artifacts else Location("folder", name, run.folder)
-        )
+        run.package = artifacts.place_of(run, name)
         try:
             self._store_large(run.package)
             ops.submit(self._store, run)

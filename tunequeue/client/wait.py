@@ -14,6 +14,7 @@ from tunequeue.client.progress import Progress
 from tunequeue.client.status import Status
 from tunequeue.client.submit import Submission
 from tunequeue.errors import PoolError, TrialError, TunequeueError, Unavailable
+from tunequeue.local import rescue
 from tunequeue.model import RunRecord
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.optuna_ext.shared_study import SharedStudy
@@ -76,6 +77,7 @@ class Waiter:
             if run and not (run.abandoned and handle.submission):
                 break
             handle.send_again(record, run.finished if run else 0)
+        self._check_kept()
         if run.ended:
             checkpoints.collect(handle.store, run.study)
             for shared in handle.study._shared:
@@ -133,7 +135,13 @@ class Waiter:
                     for callback in self._callbacks:
                         callback(study, copy.deepcopy(trial))
 
+    def _check_kept(self) -> None:
+        """A run must not go on, or end well, with results that are on no disk."""
+        if local := getattr(self._handle.study._storage, "_local", None):
+            rescue.ensure_kept(local)
+
     def _look_around(self, run: RunRecord) -> None:
+        self._check_kept()
         submission = self._handle.submission
         if submission and submission.worker and run.closed != "interrupted":
             submission.worker.ensure()

@@ -66,6 +66,8 @@ class _ForkServer:
     def _fork(self, descriptor: int, output: int) -> None:
         with self._runtime.journal.deferring(), contextlib.suppress(KeyError):
             self._runtime.journal.sync()
+        with contextlib.suppress(OSError):  # the trial tries again, and says what is wrong
+            self._runtime.backup.restore()
         gc.freeze()  # a collection in a child would touch, and so copy, every page of the fork server
         parent = os.getpid()
         try:

@@ -6,6 +6,7 @@ This file is run as a bare script, to start quickly, and so imports nothing of t
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import selectors
 import signal
@@ -29,6 +30,13 @@ def _readable(sockets: list[socket.socket], seconds: float) -> list[object]:
         return [key.fileobj for key, _ in selector.select(seconds)]
 
 
+def _has_sockets(folder: str, seen: set[str]) -> bool:
+    """Whether all that have been `seen` in the folder are still there. Redis makes its own a moment after ours."""
+    present = {name for name in ("keeper", "redis") if os.path.exists(os.path.join(folder, name))}
+    seen |= present
+    return bool(present) and present == seen
+
+
 def main(server: str, listener_fd: str, lock_fd: str) -> None:
     if os.fork():  # so as to be no child of a script, which might wait for its children
         os._exit(0)
@@ -39,6 +47,9 @@ def main(server: str, listener_fd: str, lock_fd: str) -> None:
         [server, "-"], pass_fds=[int(lock_fd), alive_writer.fileno()], preexec_fn=_stop_with_keeper
     )
     alive_writer.close()
+    sockets, seen = os.path.dirname(listener.getsockname()), set[str]()
+    with contextlib.suppress(OSError):  # systemd's cleaner passes over a folder that is locked
+        fcntl.flock(os.open(sockets, os.O_RDONLY), fcntl.LOCK_SH)
     members: list[socket.socket] = []
     leaving: list[socket.socket] = []
     while redis.poll() is None:
@@ -49,13 +60,13 @@ def main(server: str, listener_fd: str, lock_fd: str) -> None:
                 members[-1].send(b".")
         leaving = [member for member in members if member in ready]
         members = [member for member in members if member not in ready]
-        if not members or alive in ready:
+        # If a cleaner of temporary files has taken a socket, the members start Redis anew, as after any end of it.
+        if not members or alive in ready or not _has_sockets(sockets, seen):
             break
         for member in leaving:
             member.close()
     with contextlib.suppress(OSError):
         os.unlink(listener.getsockname())
-    sockets = os.path.dirname(listener.getsockname())
     listener.close()
     redis.terminate()
     try:

@@ -52,15 +52,17 @@ class LocalPool:
         self._membership: socket.socket | None = None
         self._lock = threading.Lock()
         try:
-            artifacts.make_folder(parent)
+            self.folder = artifacts.make_folder(parent)
             self.home.mkdir(mode=0o700, exist_ok=True)
             artifacts.write_once(self.password_file, secrets.token_hex(24))
-            password = self.password_file.read_text().strip()
+            password = self.password = self.password_file.read_text().strip()
         except OSError as error:
             advice = "Run from a folder of your own that can be written to, or set TUNEQUEUE_URL."
             raise PoolError(f"The local pool cannot keep its studies in {self.home}: {error}", step=advice) from None
         # Not in the folder: a socket's path is limited to about 100 bytes, and some filesystems take none.
-        name = hashlib.sha256(f"{self.home}{self.home.stat().st_ino}{password}".encode(errors="replace")).hexdigest()
+        first_inode = self.home / "first-inode"  # of a folder that was deleted and has been written again
+        self._inode = first_inode.read_text() if first_inode.exists() else str(self.home.stat().st_ino)
+        name = hashlib.sha256(f"{self.home}{self._inode}{password}".encode(errors="replace")).hexdigest()
         self._sockets = Path(f"/tmp/tunequeue-{os.getuid()}-{name[:16]}")
         self._url = f"unix://:{password}@{self._sockets}/redis"
         self._join()
@@ -170,8 +172,10 @@ class LocalPool:
             port 0
             unixsocket {self._sockets}/redis
             unixsocketperm 600
-            requirepass {_quoted(self.password_file.read_text().strip())}
+            requirepass {_quoted(self.password)}
             dir {_quoted(self.home)}
+            # For writing the data again if the folder is deleted.
+            enable-protected-configs local
             appendonly yes
             # As plain commands, which any version of Redis or Valkey can read.
             aof-use-rdb-preamble no
@@ -189,6 +193,24 @@ class LocalPool:
             advice = "Give another address or port, as in --listen 0.0.0.0:6380."
             raise OptionError(f"Redis cannot listen on {address}, port {port}: {error}. {advice}") from None
         self._listen = address, port
+
+    def keep_identity(self) -> None:
+        """Make a new folder pass for the deleted one, with its records and with processes that join later."""
+        (self.home / "first-inode").write_text(self._inode)
+        (self.home.parent / "token").write_text(self.folder.token)
+        if self.folder.copy:  # a copy stays one
+            (self.home.parent / "inode").write_text("")
+        self.folder = artifacts.make_folder(self.parent)
+
+    def restart(self) -> None:
+        with self._lock:
+            with open_client(self._url) as client:
+                client.shutdown()
+            if self._membership:
+                with contextlib.suppress(OSError):
+                    self._membership.settimeout(_START_SECONDS)
+                    self._membership.recv(1)  # until the keeper has gone
+            self._join()
 
     def stop_listening(self) -> None:
         self._listen = None

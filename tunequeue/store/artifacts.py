@@ -9,9 +9,12 @@ import tempfile
 from pathlib import Path
 from typing import IO, Any
 
+from msgspec.structs import replace
+
 from tunequeue.errors import ShippingError
-from tunequeue.model import Folder, Location
+from tunequeue.model import Folder, Location, RunRecord
 from tunequeue.store.client import Refused, Store
+from tunequeue.util import start
 from tunequeue.util.text import without_password
 
 FOLDER_NAME = ".tunequeue"
@@ -38,16 +41,45 @@ def make_folder(parent: Path) -> Folder:
     path.mkdir(exist_ok=True)
     write_once(path / ".gitignore", "*\n")
     write_once(path / "token", os.urandom(8).hex())
-    return Folder(str(path), (path / "token").read_text())
+    write_once(path / "inode", str(path.stat().st_ino))  # which a move keeps, and a copy does not
+    return _read_folder(path)
+
+
+def _read_folder(path: Path) -> Folder:
+    token, inode = (path / "token").read_text(), str(path.stat().st_ino)
+    is_original = not (path / "inode").exists() or (path / "inode").read_text() == inode
+    return Folder(str(path), token, "" if is_original else inode)
+
+
+def read_folder(path: Path) -> Folder | None:
+    with contextlib.suppress(OSError):
+        return _read_folder(path.absolute())
+    return None
 
 
 def find_folder(folder: Folder | None) -> Path | None:
-    """The folder as this host sees it, if it does. Ours comes first: the project may have been moved."""
-    for path in (FOLDER_NAME, folder.path) if folder else ():
-        with contextlib.suppress(OSError):
-            if folder and (Path(path) / "token").read_text() == folder.token:
-                return Path(path).absolute()
-    return None
+    """The folder as this host sees it, if it does: at its path, or where this process is or began.
+
+    Any copy of it serves if it is not there itself, since hosts may disagree about a shared disk's inodes.
+    """
+    if folder is None:
+        return None
+    copies = []
+    for path in (folder.path, FOLDER_NAME, f"{start.DIRECTORY}/{FOLDER_NAME}"):
+        if (found := read_folder(Path(path))) and found.token == folder.token:
+            if found.copy == folder.copy:
+                return Path(found.path)
+            copies.append(Path(found.path))
+    return copies[0] if copies else None
+
+
+def place_of(run: RunRecord, name: str) -> Location:
+    """Where a run keeps a file that does not go to Redis."""
+    return (
+        Location("url", f"{run.artifacts}/{name}", run.folder)
+        if run.artifacts
+        else Location("folder", name, run.folder)
+    )
 
 
 def _resolve(location: Location) -> tuple[Any, str]:
@@ -138,12 +170,12 @@ def siblings(location: Location) -> list[Location]:
     except FileNotFoundError:
         return []
     parent = posixpath.dirname(location.path)
-    return [Location(location.place, f"{parent}/{name}", location.folder) for name in names]
+    return [replace(location, path=f"{parent}/{name}") for name in names]
 
 
 def delete(location: Location) -> bool:
-    """Whether it is gone. It is not, if it lies in a folder that this host does not see."""
-    if location.place == "redis":
+    """Whether we are rid of it. We are not, if it lies in a folder that this host does not see."""
+    if location.place == "redis" or location.borrowed:
         return True
     try:
         filesystem, path = _resolve(location)

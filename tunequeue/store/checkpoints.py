@@ -6,6 +6,7 @@ A file ends with its own record, since Redis may lose the pointer to it.
 import contextlib
 import os
 import posixpath
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
@@ -13,12 +14,13 @@ from typing import IO
 import msgspec
 
 from tunequeue.errors import Preempted, ShippingError
-from tunequeue.model import Attempt, Checkpoint, Location, Record, RunRecord, TrialRecord
+from tunequeue.model import Attempt, Checkpoint, Folder, Location, Record, RunRecord, TrialRecord
 from tunequeue.policy.retention import surplus
-from tunequeue.store import artifacts, catalog, decoding, ops
-from tunequeue.store.client import Refused, Store, log, pieces
+from tunequeue.store import artifacts, catalog, copies, decoding, ops
+from tunequeue.store.client import Refused, Store, log
 
 _LENGTH_BYTES = 4
+_OUR_NAME = re.compile(r"[\w-]+-\d{13,}(_-?\d+_(nan|-?inf|[-+.\de]+))?(\.part)?")  # a release added a report
 
 
 class Saved(Record):
@@ -30,6 +32,7 @@ class _StoredFiles(Record):
     keep: int
     lent: set[int]  # the sources of trials that have yet to copy their checkpoints
     litter: list[Location]
+    home: Folder | None = None
     checkpoints: dict[int, Checkpoint] = {}
 
 
@@ -37,8 +40,23 @@ def _stored_files(store: Store, study_id: int) -> _StoredFiles:
     reply = store.call("stored_files", study=study_id)
     stored = reply.read(_StoredFiles)
     for number, record in decoding.pairs(reply.raw):
-        stored.checkpoints |= {int(number): checkpoint for checkpoint in decoding.each([record], Checkpoint)}
+        stored.checkpoints |= {int(number): _now(found, stored.home) for found in decoding.each([record], Checkpoint)}
     return stored
+
+
+def _now(checkpoint: Checkpoint, home: Folder | None) -> Checkpoint:
+    return msgspec.structs.replace(checkpoint, location=copies.location_now(checkpoint.location, home))
+
+
+def new_name(study_folder: str, attempt: Attempt, serial: int, folder: Folder | None) -> str:
+    """A copy of a project has directories of its own, as it may share `artifacts=` with the original."""
+    directory = f"{attempt.number}-{folder.copy}" if folder and folder.copy else attempt.number
+    return f"checkpoints/{study_folder}/{directory}/{attempt.id}-{serial}"
+
+
+def _saves_beside(location: Location) -> list[Location]:
+    """The trial's saves and drafts, and not what the user may have put there."""
+    return [other for other in artifacts.siblings(location) if _OUR_NAME.fullmatch(posixpath.basename(other.path))]
 
 
 def _append_record(file: Path, checkpoint: Checkpoint) -> None:
@@ -54,7 +72,7 @@ def _read_record(store: Store, study_id: int, location: Location) -> Checkpoint 
         file.seek(max(end, 0))
         if (length := int.from_bytes(file.read())) <= min(end, 2**16):
             file.seek(end - length)
-            return msgspec.json.decode(file.read(length), type=Checkpoint)
+            return msgspec.structs.replace(msgspec.json.decode(file.read(length), type=Checkpoint), location=location)
     return None
 
 
@@ -81,18 +99,18 @@ def commit(
     """Store `file` as the trial's checkpoint, and delete the one that it replaces."""
     location = checkpoint.location
     # Listed while we still own the trial, so that nothing here can be a later owner's.
-    superseded = artifacts.siblings(location)
+    superseded = _saves_beside(location)
     if previous and posixpath.dirname(previous.location.path) + previous.location.place != (
         posixpath.dirname(location.path) + location.place
     ):
-        superseded += artifacts.siblings(previous.location)
+        superseded += _saves_beside(previous.location)
     if location.place != "redis":
         _append_record(file, checkpoint)
         artifacts.put(location, file)
     try:
         reply = store.call(
             "save",
-            pieces(file.read_bytes()) if location.place == "redis" else [],
+            [file.read_bytes()] if location.place == "redis" else [],
             study=run.study,
             attempt=attempt.id,
             number=attempt.number,
@@ -119,12 +137,14 @@ def locate(store: Store, study_id: int, checkpoint: Checkpoint) -> Checkpoint | 
 
     If Redis has lost its latest writes, it points at a file that a later save has replaced. That one serves.
     """
+    if checkpoint.location.place != "redis":
+        checkpoint = _now(checkpoint, ops.home(store))
     if artifacts.exists(checkpoint.location):
         return checkpoint
-    others = [_read_record(store, study_id, location) for location in artifacts.siblings(checkpoint.location)]
+    whole = [other for other in _saves_beside(checkpoint.location) if not other.path.endswith(artifacts.PARTIAL)]
+    others = [_read_record(store, study_id, location) for location in whole]
     later = [c for c in others if c and c.attempt == checkpoint.attempt and c.serial > checkpoint.serial]
-    whole = [other for other in later if artifacts.exists(other.location)]  # not a draft that was never put in place
-    return max(whole, key=lambda other: other.serial, default=None)
+    return max(later, key=lambda other: other.serial, default=None)
 
 
 def fetch(store: Store, study_id: int, number: int) -> tuple[Checkpoint, IO[bytes]]:
@@ -157,12 +177,14 @@ def _delete(locations: Iterable[Location]) -> bool:
 
 def _with_siblings(location: Location) -> Iterable[Location]:
     """Lazily, so that `_delete` meets an error in listing them."""
-    yield from artifacts.siblings(location) or [location]
+    yield from _saves_beside(location) or [location]
 
 
 def _remove(store: Store, study_id: int, stored: _StoredFiles, numbers: Iterable[int]) -> None:
     gone = [n for n in numbers if _delete(_with_siblings(stored.checkpoints[n].location))]
-    litter = {location.path: True for location in stored.litter if _delete([location])}
+    litter = {
+        location.path: True for location in stored.litter if _delete([copies.location_now(location, stored.home)])
+    }
     if gone or litter:
         store.call("forget", study=study_id, checkpoints=gone, litter=litter)
 

@@ -17,6 +17,7 @@ from redis.maint_notifications import MaintNotificationsConfig
 
 from tunequeue.errors import PoolError, Unavailable
 from tunequeue.model import Worker
+from tunequeue.store import slow_link
 from tunequeue.util import processes
 from tunequeue.util.outage import RETRY_SECONDS, Outage
 from tunequeue.util.text import without_login, without_password
@@ -28,7 +29,6 @@ log = logging.getLogger("tunequeue")
 ACL_RULES = "~tunequeue:* ~rq:* &tunequeue:* +@all -@dangerous +info"
 _OLDEST_REDIS = (6, 2)
 _LUA_FILES = "records entries trials shared studies runs schedule gangs attempts workers outputs migrate main"
-_PIECE_BYTES = 2**20  # each piece gets its own socket timeout, so a slow network can still carry a large value
 _LUA_DIGITS = 14  # cjson rounds a longer number, and writes it with an exponent
 _LONG_NUMBER = re.compile(rb"[:,\[]-?\d{%d}" % (_LUA_DIGITS + 1))
 
@@ -83,11 +83,6 @@ def from_lua(json: bytes, kind: type[T]) -> T:
     return msgspec.json.decode(json, type=kind, strict=False)
 
 
-def pieces(data: bytes) -> list[memoryview]:
-    view = memoryview(data)
-    return [view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES)]
-
-
 @functools.cache
 def _lua() -> str:
     folder = resources.files("tunequeue.store") / "lua"
@@ -95,7 +90,7 @@ def _lua() -> str:
 
 
 def open_client(url: str) -> redis.Redis:
-    return redis.Redis.from_url(
+    client = redis.Redis.from_url(
         url,
         socket_connect_timeout=3,
         socket_timeout=10,
@@ -104,6 +99,8 @@ def open_client(url: str) -> redis.Redis:
         driver_info=None,
         maint_notifications_config=MaintNotificationsConfig(enabled=False),
     )
+    client.connection_pool.connection_class = slow_link.patient(client.connection_pool.connection_class)
+    return client
 
 
 _clients: weakref.WeakValueDictionary[str, redis.Redis] = weakref.WeakValueDictionary()

@@ -11,6 +11,7 @@ from tunequeue.model import (
     PROTOCOL,
     Attempt,
     Checkpoint,
+    Folder,
     GpuRequest,
     Outputs,
     PoolSnapshot,
@@ -23,7 +24,7 @@ from tunequeue.model import (
 from tunequeue.policy.gangs import RankInfo, weight
 from tunequeue.policy.outcomes import Ending, Verdict
 from tunequeue.store import decoding
-from tunequeue.store.client import Refused, Store, pieces
+from tunequeue.store.client import Refused, Store
 from tunequeue.util.text import storable
 
 Action = Literal["acknowledge", "unshared", "note", "pause", "resume", "close", "expire", "stop", "interrupt"]
@@ -67,6 +68,15 @@ def ping(store: Store) -> None:
     store.call("ping")
 
 
+def set_home(store: Store, folder: Folder) -> None:
+    store.call("home", [msgspec.json.encode(folder)])
+
+
+def home(store: Store) -> Folder | None:
+    """The folder that a local pool lies in now."""
+    return store.call("home").read(Folder | None)  # type: ignore[arg-type]
+
+
 def try_writing(store: Store) -> None:
     """Fails as a trial's write would, when Redis or its disk is full."""
     store.call("try_writing")
@@ -101,7 +111,7 @@ def acquire_dispatcher_lease(store: Store, worker_id: str, round_id: str) -> Poo
 
 def submit(store: Store, run: RunRecord, package: bytes = b"") -> None:
     try:
-        store.call("submit", pieces(package), run=run)
+        store.call("submit", [package] if package else [], run=run)
     except Refused:
         raise KeyError(f"The study {run.study_name!r} has been deleted or renamed. Create or load it again.") from None
 

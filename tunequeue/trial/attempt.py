@@ -34,6 +34,7 @@ from tunequeue.trial.runtime import RunRuntime
 from tunequeue.trial.saving import Saver
 from tunequeue.util.text import storable
 
+_MOST_CLEANINGS = 10  # after so many attempts, the trial may be what deletes the worker's temporary files
 _REPORT_INTERVAL = 0.05
 
 
@@ -44,6 +45,7 @@ class TrialAttempt:
         self._roster: Sequence[RankInfo] = ()
         self._last_report, self._advised, self._loaded = 0.0, False, False
         self._resumed_at: tuple[int, float] | None = None
+        self._tries = 0
         self.current: context.Current
 
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
@@ -64,6 +66,8 @@ class TrialAttempt:
             if self._attempt.number is None:
                 return endings.of_preparation(error, runtime, on_gpu)
             ending = endings.of_objective(error, runtime, on_gpu, catch)
+        if ending.kind == "lost" and self._tries < _MOST_CLEANINGS:
+            ending.kind = "interrupted"
         ending.mark, ending.gpu_mib = runtime.journal.mark, resources.peak_gpu_mib()
         return ending
 
@@ -105,7 +109,7 @@ class TrialAttempt:
 
     def _resume(self, claim: ops.Claim) -> bool:
         """Go back to the checkpoint, or to the start. False if another worker may be able to read the checkpoint."""
-        runtime, record = self._runtime, claim.trial
+        runtime, record, self._tries = self._runtime, claim.trial, claim.trial.tries
         study_id = record.source.study if record.source else runtime.run.study
         found = claim.checkpoint and checkpoints.locate(runtime.store, study_id, claim.checkpoint)
         if claim.checkpoint and not found:

@@ -51,6 +51,11 @@ class Running(Protocol):
 running: Running | None = None
 in_trial_process = False
 _scratch: Path | None = None
+_temporary_folders: list[Path] = []
+
+
+class FoldersDeleted(Exception):
+    """A cleaner has taken an attempt's temporary folders. A program's readings went there, so its result is unsure."""
 
 
 @contextlib.contextmanager
@@ -62,7 +67,10 @@ def running_as(attempt: Running, scratch: Path) -> Iterator[None]:
     try:
         with frozen.attempt(scratch, note):
             yield
+        if not all(folder.exists() for folder in _temporary_folders):
+            raise FoldersDeleted
     finally:
+        _temporary_folders.clear()
         running = _scratch = None
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -71,7 +79,8 @@ def temporary_folder() -> Path:
     """A new folder that is deleted when the attempt ends."""
     parent = _scratch or _spare_directory()
     parent.mkdir(parents=True, exist_ok=True)
-    return Path(tempfile.mkdtemp(dir=parent))
+    _temporary_folders.append(Path(tempfile.mkdtemp(dir=parent)))
+    return _temporary_folders[-1]
 
 
 def note(topic: str, text: str) -> None:

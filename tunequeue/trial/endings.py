@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tunequeue.errors import Preempted, Released, TrialError, Unavailable
 from tunequeue.policy.outcomes import Ending, EndingKind, classify_error
 from tunequeue.shipping import exceptions
+from tunequeue.trial.context import FoldersDeleted
 from tunequeue.trial.runtime import RunRuntime
 from tunequeue.util.text import storable
 
@@ -64,6 +65,10 @@ def _not_its_fault(error: BaseException, runtime: RunRuntime | None) -> Ending |
             return Ending("released" if isinstance(cause, Released) else "interrupted", str(cause))
     if _is_our_write_to_a_full_disk(error):
         return Ending("disk_full", str(error))
+    if isinstance(error, FoldersDeleted):
+        return Ending("lost", "the worker's temporary files were deleted")
+    if runtime and runtime.backup.was_needed():
+        return Ending("lost", f"the worker's temporary files were deleted, and it raised {_describe(error)}")
     # Not through `__context__`: an optional import that failed is no cause of what went wrong after it.
     for cause in (error, error.__cause__ or error):
         if runtime and (package := runtime.lacks(cause)):

@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Iterable
 from typing import IO, Any, NoReturn
 
@@ -45,6 +46,7 @@ class _Process:
     def perform(self, assignment: Assignment) -> Ended:
         announce_waits(self.runtime, self.study, self._channel, assignment.attempt.id)
         try:
+            self.runtime.backup.restore()
             resources.confine(assignment)
             self._objective = self._objective or self._load()
             self._channel.send(Loading(""))
@@ -52,6 +54,8 @@ class _Process:
         except BaseException as error:
             return Ended(endings.of_preparation(error, self.runtime, bool(assignment.attempt.cards)))
         ending = attempt.perform(*self._objective)
+        with contextlib.suppress(OSError):
+            self.runtime.backup.restore()  # this process may have lost its current folder
         stays = self.runtime.run.reuse_process and ending.kind in ("complete", "pruned")
         if stays and self.runtime.run.collect_garbage:
             gc.collect()
@@ -112,13 +116,18 @@ def _serve(runtime: RunRuntime, channel: Channel, assignment: object, last_inher
             _flush(runtime.inherited.files)
             channel.send(ended)
             assignment = channel.receive() if ended.stays else None
+    except Exception:
+        traceback.print_exc()
     finally:
         _exit()
 
 
 def _report_hangs(assignment: Assignment) -> None:
     faulthandler.enable()
-    stacks = os.open(f"{assignment.spec.scratch}/stack-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    try:
+        stacks = os.open(f"{assignment.spec.scratch}/stack-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    except OSError:  # the temporary folder is full, or has just been cleaned
+        stacks = 2
     faulthandler.register(STACK_SIGNAL, stacks)
 
 

@@ -25,11 +25,12 @@ from tunequeue.shipping.frozen import FrozenSource
 from tunequeue.shipping.package import Package
 from tunequeue.shipping.pickling import SCRIPT_MODULES
 from tunequeue.shipping.rerun import digests
-from tunequeue.store import artifacts, catalog, ops
+from tunequeue.store import artifacts, catalog, copies, ops
 from tunequeue.store.client import Store
 from tunequeue.trial import gpu_variable, rerun, resources
 from tunequeue.trial.inherited import Inherited
 from tunequeue.trial.script_state import ScriptState
+from tunequeue.util.temporary import Backup, make_private
 from tunequeue.util.text import storable
 
 PACKAGE_VARIABLE = "TUNEQUEUE_TRIAL_PACKAGE"
@@ -38,9 +39,10 @@ PACKAGE_VARIABLE = "TUNEQUEUE_TRIAL_PACKAGE"
 class RunRuntime:
     def __init__(self, spec: PrepareRun, on_loading: Callable[[str], None]) -> None:
         """`on_loading` hears of each step that runs others' code, and so may hang."""
-        self.spec, self.run, self.on_loading = spec, spec.run, on_loading
+        self.spec, self.on_loading = spec, on_loading
         self.scratch = Path(spec.scratch)
         self.store = Store(spec.url)
+        self.run = copies.run_now(spec.run, ops.home(self.store))
         self.study = catalog.by_id(self.store, self.run.study)
         self.storage = TrialStorage(self.store, self.study)
         self.journal = self.storage._journal(self.run.study)
@@ -54,11 +56,15 @@ class RunRuntime:
         self._hazard = ""
         first = not (self.scratch / "package").exists()
         if first:
+            make_private(self.scratch.parent)  # a cleaner may have come since the worker made both
+            self.scratch.mkdir(exist_ok=True)
             self._fetch()
         self.package = Package(self.scratch / "package")
         self._frozen_source = FrozenSource(self.package.manifest, self.scratch / "source")
         if first:
             self._frozen_source.unpack()
+        self.backup = Backup(self.scratch, [])
+        self._unpacked = first
         self.script_state = ScriptState(self.package, self.note, on_import=self._on_import)
         self._waiting = {i.module.partition(".")[0] for i in self.package.manifest.imports if i.waits}
 
@@ -87,6 +93,10 @@ class RunRuntime:
             if name not in self.run.env:
                 os.environ[name] = value if isinstance(value, str) else str(value.here())
         self._frozen_source.activate(vars(main))
+        # Only the fork server keeps the source: by the time of a fresh interpreter, trials may have added much to it.
+        self.backup = Backup(
+            self.scratch, [self.package.path, *(self.scratch.glob("source*") if self._unpacked else ())]
+        )
         for name in self.package.manifest.required:
             if name not in sys.modules and importlib.util.find_spec(name) is None:
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)

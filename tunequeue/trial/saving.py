@@ -35,9 +35,16 @@ class Saver:
         """Store a checkpoint that follows the report of `value` at `step`. Returns the trial's record."""
 
         def write(file: IO[bytes]) -> CheckpointKind:
-            return checkpoint_files.write_path(file, path) if path else checkpoint_files.write_object(file, state)
+            if path is None:
+                return checkpoint_files.write_object(file, state)
+            return checkpoint_files.write_path(file, path, stores=[Path(file.name).parent, *self._stores()])
 
         return self._keep(write, step, json.dumps(value))
+
+    def _stores(self) -> list[Path]:
+        """The pool's own data on this host, of which no checkpoint may hold a copy."""
+        folder = artifacts.find_folder(self._runtime.run.folder)
+        return [folder / "checkpoints", folder / "redis"] if folder else []
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -66,12 +73,9 @@ class Saver:
     def _save(self, write: _Write, step: int, value: str) -> checkpoints.Saved:
         runtime, run, study, attempt = self._runtime, self._runtime.run, self._runtime.study, self._attempt
         self._serial = max(self._serial + 1, time.time_ns() // 10**6)
-        name = f"checkpoints/{study.folder}/{attempt.number}/{attempt.id}-{self._serial}"
-        folder = artifacts.find_folder(run.folder)
-        if run.artifacts:
-            location = Location("url", f"{run.artifacts}/{name}")
-        else:
-            location = Location("folder", name, run.folder) if folder else Location("redis", name)
+        name = checkpoints.new_name(study.folder, attempt, self._serial, run.folder)
+        has_place = run.artifacts or artifacts.find_folder(run.folder)
+        location = artifacts.place_of(run, name) if has_place else Location("redis", name)
         # Written beside its place where that is a disk: /tmp is often small, or is memory.
         target = artifacts.local_path(location) or self._scratch / "checkpoint"
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -113,23 +117,23 @@ class Saver:
         return found.kind, artifacts.open_bytes(store, study, found.location)
 
     def load(self) -> Any:
-        return self._with_retry(self._load)
+        return self._with_retry(self._load, f"the disk of {tempfile.gettempdir()}, where checkpoints are unpacked,")
 
     def _load(self) -> Any:
         if not (opened := self._open()):
             return None
-        self._scratch.mkdir(exist_ok=True)
+        self._scratch.mkdir(parents=True, exist_ok=True)
         with opened[1] as file:
             return checkpoint_files.read(file, opened[0], lambda: Path(tempfile.mkdtemp(dir=self._scratch)))
 
-    def _with_retry(self, action: Callable[[], T]) -> T:
+    def _with_retry(self, action: Callable[[], T], disk: str = "the disk for checkpoints") -> T:
         """A full disk, or a store that does not answer, holds the run and fails no trial."""
 
         def once() -> T:
             try:
                 return action()
             except Exception as error:
-                if trouble := _passing_trouble(error):
+                if trouble := _passing_trouble(error, disk):
                     raise Unavailable(trouble) from error
                 raise
 
@@ -148,9 +152,9 @@ class Saver:
         self._channel.send(Waiting(trouble, holds_run=bool(trouble)))
 
 
-def _passing_trouble(error: Exception) -> str:
+def _passing_trouble(error: Exception, disk: str) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"the disk for checkpoints is full ({os.strerror(error.errno)}); make room there"
+        return f"{disk} is full ({os.strerror(error.errno)}); make room there"
     # Each fsspec filesystem raises its own client's errors, which share nothing but their names.
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     if "Connect" in names or "Timeout" in names:

@@ -12,7 +12,7 @@ import msgspec
 import psutil
 
 from tunequeue.model import Process
-from tunequeue.util import processes
+from tunequeue.util import processes, temporary
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _SCRATCH_PREFIX = "tunequeue-worker-"
@@ -65,8 +65,16 @@ def _is_dead(mark: str | bytes) -> bool:
 
 def make_scratch() -> Path:
     scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
-    (scratch / "owner").write_text(processes.own_mark())
+    keep_scratch(scratch)
     return scratch
+
+
+def keep_scratch(scratch: Path) -> None:
+    """Make it again if a cleaner of temporary files has been at it."""
+    if not (scratch / "owner").exists():
+        temporary.make_private(scratch)
+        temporary.hold(scratch)  # for as long as the worker lives
+        (scratch / "owner").write_text(processes.own_mark())
 
 
 def kill_leftovers() -> int:

@@ -14,6 +14,7 @@ from tunequeue.forkserver.protocol import PrepareRun
 from tunequeue.model import Attempt, Decline, Limit, RunRecord
 from tunequeue.policy.outcomes import Ending
 from tunequeue.worker.config import Config
+from tunequeue.worker.host import keep_scratch
 from tunequeue.worker.limits import LOAD_SECONDS
 
 log = logging.getLogger("tunequeue")
@@ -57,7 +58,8 @@ class Runs:
         server = self._servers.get(run.id)
         if server is None or (server.closing and not server.owes_answer):
             scratch = self._scratch / f"{run.id}-{os.urandom(3).hex()}"
-            scratch.mkdir(parents=True)
+            keep_scratch(self._scratch)
+            scratch.mkdir()
             host, config = socket.gethostname(), self._config
             spec = PrepareRun(
                 self._url, run, str(scratch), host, os.getcwd(), gpus, config.name or host, config.address

@@ -73,8 +73,18 @@ function ops.save(args, raw)
   return {preempt = (attempt.preempt or attempt.kill_at) and true or false, trial = trial}
 end
 
+-- Returns the pool's folder, after setting it to raw[1] if that is given.
+function ops.home(_, raw)
+  if raw[1] and raw[1] ~= call('GET', KEY.home) then
+    even_when_full()
+    call('SET', KEY.home, raw[1])
+  end
+  return call('GET', KEY.home) or 'null'
+end
+
 function ops.stored_files(args)
   local summary = '{"keep":' .. tally(args.study, 'keep')
+    .. ',"home":' .. (call('GET', KEY.home) or 'null')
     .. ',"lent":' .. json_list(call('HVALS', study_key(args.study, 'lent')))
     .. ',"litter":' .. json_list(call('SMEMBERS', study_key(args.study, 'litter'))) .. '}'
   return summary, call('HGETALL', study_key(args.study, 'checkpoints'))

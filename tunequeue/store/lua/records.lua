@@ -7,6 +7,7 @@ local FORMAT = 2
 
 local KEY = {
   format = 'tunequeue:format',          -- the version of this layout
+  home = 'tunequeue:home',              -- the Folder that a local pool lies in now
   studies = 'tunequeue:studies',        -- hash: name -> id
   last_study = 'tunequeue:last-study',  -- counter
   clock = 'tunequeue:clock',            -- hash: real, pool
