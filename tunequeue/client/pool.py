@@ -10,6 +10,7 @@ from tunequeue.errors import OptionError
 from tunequeue.local import pool as local_pool
 from tunequeue.store import ops
 from tunequeue.store.client import Store
+from tunequeue.util import descriptors
 from tunequeue.util.text import nearest, without_login
 
 # Stricter than redis-py, for which a bare / or # in a password ends the address, and the rest shows in errors.
@@ -31,6 +32,7 @@ def chosen_url(url: str | None) -> str | None:
 
 def connect(url: str | None = None, password_file: str | Path | None = None, create: bool = True) -> Connection:
     """Without `create`, a folder that has no pool yet is not given one."""
+    descriptors.fill_standard()
     if (url := chosen_url(url)) is None:
         if not create and not local_pool.exists(Path.cwd()):
             raise KeyError(

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TextIO
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -22,6 +22,12 @@ _PATIENCE_SECONDS = 1.5  # a wait that passes sooner is not worth a line
 _TRACEBACKS_SHOWN = 3
 
 
+def _is_terminal(stream: TextIO | None) -> bool:
+    with contextlib.suppress(ValueError):  # it has been closed
+        return stream is not None and stream.isatty()
+    return False
+
+
 class _Screen(Protocol):
     def line(self, text: str) -> None: ...
     def panel(self, rows: list[str]) -> None: ...
@@ -30,8 +36,9 @@ class _Screen(Protocol):
 
 class _Lines:
     def line(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # a closed pipe or terminal must not end the search
-            print(text, file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError, ValueError):  # a closed or full output must not end the search
+            if sys.stderr:  # else `print` would take standard output
+                print(text, file=sys.stderr, flush=True)
 
     def panel(self, rows: list[str]) -> None:
         pass
@@ -46,7 +53,7 @@ class _Terminal:
         from rich.live import Live
 
         console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty())
+        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=_is_terminal(sys.stdout))
         self._live.start()
 
     def line(self, text: str) -> None:
@@ -87,7 +94,7 @@ def showing(study: optuna.Study, live: bool | None) -> Iterator["Progress"]:
     screen: _Screen = _Lines()
     if live is not False and _in_notebook():
         screen = _Notebook()
-    elif live is not False and sys.stderr and sys.stderr.isatty():
+    elif live is not False and _is_terminal(sys.stderr):
         screen = _Terminal()
     try:
         yield Progress(study, screen)

@@ -26,6 +26,7 @@ from tunequeue.shipping import packing, settings
 from tunequeue.store import artifacts, ops
 from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
+from tunequeue.util.text import refusing_other_encodings
 from tunequeue.version import PYTHON
 
 _IN_MEMORY_BYTES = 2**22  # so that a script can keep hundreds of runs without a descriptor for each
@@ -34,6 +35,7 @@ _IN_MEMORY_BYTES = 2**22  # so that a script can keep hundreds of runs without a
 class Submission:
     """Keeps the package, so that the run can be sent again if Redis loses it or takes its caller for dead."""
 
+    @refusing_other_encodings()
     def __init__(
         self, study: SharedStudy, local: LocalPool | None, options: dict[str, Any], substitute: packing.Substitute
     ) -> None:

@@ -19,10 +19,11 @@ from typing import IO
 import redis
 
 from tunequeue.errors import OptionError, PoolError
-from tunequeue.local import keeper
+from tunequeue.local import keeper, power_cut
 from tunequeue.local.server import find_server
 from tunequeue.store import artifacts
 from tunequeue.store.client import Store, open_client
+from tunequeue.util import processes
 
 _START_SECONDS = 120  # a large study takes a while to load
 _LONGEST_LOG = 5 * 2**20
@@ -37,6 +38,12 @@ def open_log(path: Path) -> IO[bytes]:
 
 def _quoted(text: object) -> str:
     return '"' + "".join(f"\\x{byte:02x}" for byte in os.fsencode(str(text))) + '"'
+
+
+def _keeper_environment() -> dict[str, str]:
+    """A worker or a trial may be the one to start it, and it must not be taken for something that they left behind."""
+    environment = {name: value for name, value in os.environ.items() if name != processes.OWNER_VARIABLE}
+    return environment | {processes.KEEPER_VARIABLE: "1"}
 
 
 def exists(parent: Path) -> bool:
@@ -65,7 +72,11 @@ class LocalPool:
         name = hashlib.sha256(f"{self.home}{self._inode}{password}".encode(errors="replace")).hexdigest()
         self._sockets = Path(f"/tmp/tunequeue-{os.getuid()}-{name[:16]}")
         self._url = f"unix://:{password}@{self._sockets}/redis"
-        self._join()
+        try:
+            self._join()
+        except OSError as error:
+            advice = "Mend that, or copy the project to a folder of your own that can be written to."
+            raise PoolError(f"The local pool of {parent} cannot be started: {error}", step=advice) from None
         self.store = Store(self._url, revive=self._revive)
         atexit.register(self._leave, os.getpid())
 
@@ -148,6 +159,7 @@ class LocalPool:
             if again:
                 last = "\n".join(log.read_text(errors="replace").splitlines()[-3:])
                 raise PoolError("The local pool's Redis did not start", step=f"The end of {log} says:\n{last}")
+            power_cut.cut_off_zeros(self.home)
             lock.truncate(0)
             print(socket.gethostname(), end="", file=lock, flush=True)
             self._sockets.mkdir(mode=0o700, exist_ok=True)
@@ -163,6 +175,7 @@ class LocalPool:
                     stdout=output,
                     stderr=output,
                     pass_fds=passed,
+                    env=_keeper_environment(),
                     start_new_session=True,  # a Ctrl-C is for the script, which then winds down in order
                 )
         return True

@@ -69,7 +69,7 @@ def _rescue(pool: LocalPool, client: redis.Redis) -> None:
                 f"{pool.home.parent} was deleted. Its studies have been written there again, "
                 "but the checkpoints and outputs that it held are lost."
             )
-            ops.steer(pool.store.no_retry(), run.id, "note", topic="deleted", text=text)
+            ops.note(pool.store.no_retry(), run.id, "deleted", text)
         client.config_set("dir", os.fsencode(pool.home))
         client.bgrewriteaof()
         deadline = time.monotonic() + _WRITE_SECONDS

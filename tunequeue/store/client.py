@@ -20,7 +20,7 @@ from tunequeue.model import Worker
 from tunequeue.store import slow_link
 from tunequeue.util import processes
 from tunequeue.util.outage import RETRY_SECONDS, Outage
-from tunequeue.util.text import without_login, without_password
+from tunequeue.util.text import refusing_other_encodings, without_login, without_password
 from tunequeue.version import __version__
 
 T = TypeVar("T")
@@ -67,7 +67,8 @@ class Reply(NamedTuple):
 
 def to_lua(value: object) -> bytes:
     """As JSON in which whole numbers that Lua would round are text. `from_lua` makes numbers of them again."""
-    json = msgspec.json.encode(value)
+    with refusing_other_encodings():
+        json = msgspec.json.encode(value)
     return msgspec.json.encode(_quote_long(msgspec.to_builtins(value))) if _LONG_NUMBER.search(json) else json
 
 
@@ -137,9 +138,12 @@ class Store:
     def check(self) -> None:
         """Fail quickly, and with advice, if this Redis cannot serve."""
         try:
-            version = self.no_retry().with_retry(lambda: str(self.client.info("server")["redis_version"]))
+            info = self.no_retry().with_retry(self.client.info)
         except Unavailable as error:
             raise Unavailable(error.cause, step=error.step or _advice(self.url, error.cause)) from None
+        if info.get("cluster_enabled") or "cluster" in (info.get("redis_mode"), info.get("server_mode")):
+            raise self._cluster_refusal()
+        version = str(info["redis_version"])
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
             raise PoolError(f"{self.name} is version {version}", step="Use Redis 6.2 or later, or Valkey.")
         self.call("ping")
@@ -179,11 +183,25 @@ class Store:
                 return action()
             except redis.RedisError as error:
                 trouble = self._explain(error)
+                if _is_from_replica(error):
+                    self._reconnect()
             if self._revive and isinstance(trouble, Unavailable):
                 self._revive()
             raise trouble
 
         return Outage(self.on_trouble).sit_out(once) if self.retries else once()
+
+    def _reconnect(self) -> None:
+        """After a failover the address leads to the new primary, but only for new connections."""
+        pool = self.client.connection_pool
+        pool.update_active_connections_for_reconnect()  # those of other threads, and subscriptions
+        pool.disconnect(inuse_connections=False)
+
+    def _cluster_refusal(self) -> PoolError:
+        return PoolError(
+            f"{self.name} runs in cluster mode, which tunequeue cannot use",
+            step="Use one with cluster mode off, which may have replicas. The serverless offers are clusters.",
+        )
 
     def _explain(self, error: redis.RedisError) -> PoolError:
         """Our error for Redis's: `Unavailable` if the trouble can pass."""
@@ -203,8 +221,13 @@ class Store:
             return Unavailable(f"{self.name} is full", step="raise its maxmemory, or free some with `tunequeue delete`")
         if "MISCONF" in text:
             return Unavailable(f"{self.name} cannot write to its disk, which may be full", step="make room there")
-        passing = redis.ConnectionError | redis.TimeoutError | redis.ReadOnlyError
-        if isinstance(error, passing) or any(word in text for word in ("BUSY ", "READONLY", "MASTERDOWN")):
+        if _is_from_replica(error):
+            return Unavailable(
+                f"{self.name} is a read-only replica, as during a failover", step="if that lasts, use its primary's URL"
+            )
+        if isinstance(error, redis.exceptions.ClusterDownError | redis.exceptions.AskError) or "cluster mode" in text:
+            return self._cluster_refusal()
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError) or "BUSY " in text:
             return Unavailable(f"{self.name} does not answer ({text.rstrip('.')})")
         return PoolError(answered, step="Check the URL, and that this user may run scripts.")
 
@@ -233,6 +256,12 @@ class Store:
             yield wait
         finally:
             listener.close()
+
+
+def _is_from_replica(error: redis.RedisError) -> bool:
+    """Within a script or a pipeline, the error may have lost its class. UNBLOCKED ends a wait as the role changes."""
+    by_class = isinstance(error, redis.ReadOnlyError | redis.exceptions.MasterDownError)
+    return by_class or any(word in str(error) for word in ("READONLY", "MASTERDOWN", "UNBLOCKED"))
 
 
 def _advice(url: str, trouble: str) -> str:

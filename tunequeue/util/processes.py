@@ -17,6 +17,7 @@ import psutil
 from tunequeue.model import Process
 
 OWNER_VARIABLE = "TUNEQUEUE_STARTED_BY"  # holds `own_mark()` in all that a worker starts
+KEEPER_VARIABLE = "TUNEQUEUE_KEEPER"  # set for the keeper of a local Redis, which belongs to all that use it
 _LINUX = sys.platform == "linux"
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -101,12 +102,18 @@ def send_signal(pid: int, which: signal.Signals = signal.SIGKILL) -> None:
         os.kill(pid, which)
 
 
+def _is_keeper(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        return KEEPER_VARIABLE in psutil.Process(pid).environ()
+    return False
+
+
 def kill_strays(spare: Collection[int] = ()) -> bool:
-    """Kill and reap this process's children, except those in `spare`. True when none is left.
+    """Kill and reap this process's children, except those in `spare` and keepers. True when none is left.
 
     A killed child's children pass to us, so calling this until it is true ends whole trees.
     """
-    strays = children(os.getpid()).difference(spare)
+    strays = [pid for pid in children(os.getpid()).difference(spare) if not _is_keeper(pid)]
     for pid in strays:
         send_signal(pid)
         with contextlib.suppress(ChildProcessError):

@@ -1,11 +1,14 @@
 """Text for people: counts, sizes and times, and users' own text made safe to show."""
 
+import contextlib
 import difflib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from tunequeue.errors import OptionError
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOUR_OR_CURSOR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -38,6 +41,21 @@ def storable(text: str, longest: int = 100_000) -> str:
     """Text that UTF-8 can hold, with lone surrogates spelt out, and without its middle if it is too long."""
     text = text.encode(errors="backslashreplace").decode()
     return text if len(text) <= longest else f"{text[: longest // 2]}\n...\n{text[5 - longest // 2 :]}"
+
+
+@contextlib.contextmanager
+def refusing_other_encodings() -> Iterator[None]:
+    """Python reads a name that is not UTF-8 with surrogates in it, and no record can hold those."""
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        if error.encoding != "utf-8":
+            raise
+        shown = plain(error.object[max(error.start - 200, 0) : error.end + 100])
+        raise OptionError(
+            f"The name '{shown}' is not valid UTF-8, and tunequeue cannot store it",
+            step="Give it another, as with `mv` or `convmv` for a folder or file.",
+        ) from None
 
 
 def without_password(text: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import shutil
 import signal
 import threading
@@ -10,6 +11,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import msgspec
 
 from tunequeue.errors import Unavailable
 from tunequeue.forkserver.launch import Launch
@@ -21,7 +24,7 @@ from tunequeue.store.client import Store
 from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
 from tunequeue.util.outage import Outage
-from tunequeue.util.text import duration
+from tunequeue.util.text import duration, refusing_other_encodings
 from tunequeue.worker import host, registration
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.config import Config
@@ -91,6 +94,8 @@ class Daemon:
             self._kill_leftovers()
             await self.gpus.discover(self._config)
             self.record = registration.describe(self._config, self.gpus)
+            with refusing_other_encodings():  # now, and not in each attempt
+                msgspec.json.encode([self.record, os.getcwd(), str(scratch)])
             registration.log_joining(self.record, self._store.name)
             self._consumer = queues.Consumer(self._store, self.record)
             for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
