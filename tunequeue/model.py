@@ -62,6 +62,7 @@ class Doubt(msgspec.Struct, frozen=True):
 
     worker: str
     reports: int  # that it had made
+    crashed: bool = False  # as opposed to having raised
 
 
 class Need(Record):
@@ -288,6 +289,7 @@ class Track(Record):
     reports: int = 0  # the most that one has made. A complete trial counts as COMPLETED
     failed_at: int | None = None  # the reports of the last one that failed
     error: str = ""
+    only_crashes: bool = False  # none of those that failed has raised
 
 
 COMPLETED = 10**9

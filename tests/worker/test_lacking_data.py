@@ -1,6 +1,7 @@
 """A worker that lacks the data spends no trials, and a bug that fails everywhere still halts its run."""
 
 import os
+import signal
 
 import pytest
 from gates import eventually
@@ -93,3 +94,26 @@ def test_a_population_whose_members_all_raise_raises(pool):
 
     with pytest.raises(ValueError, match="bug at step 3"):
         pool.study().optimize(objective, scheduler=tunequeue.PBT(3, 2, 8))
+
+
+@pytest.mark.slow
+def test_a_killed_process_on_the_worker_that_has_it_does_not_confirm_the_others_error(lab, board):
+    def objective(trial):
+        if "HAS_DATA" not in os.environ:
+            raise FileNotFoundError("/data/train.csv")
+        if not board.read("killed"):
+            board.post("killed")
+            os.kill(os.getpid(), signal.SIGKILL)
+        board.post("began")
+        board.wait("go")
+        return 0
+
+    lab.worker("--cpu-slots", 1, "--name", "stocked", env={"HAS_DATA": "1"})
+    study = lab.study()
+    run = study.submit(objective, n_trials=3)
+    eventually(lambda: board.read("began"))
+    bare = lab.worker("--cpu-slots", 1, "--name", "bare")
+    eventually(lambda: "FileNotFoundError" in bare.output)
+    board.post("go")
+    run.wait(120)
+    assert states(study) == ["COMPLETE"] * 3

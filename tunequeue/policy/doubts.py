@@ -20,8 +20,12 @@ def got_further(worker: Worker, run: RunRecord, doubt: Doubt) -> bool:
 
 
 def may_get_further(worker: Worker, run: RunRecord, doubt: Doubt) -> bool:
-    """Whether it is another worker, and has got further or has not failed yet."""
-    has_failed = _track(worker, run).failed_at is not None
+    """Whether it is another worker, and has got further or has not failed yet.
+
+    A process that was killed there, as for lack of RAM, is no sign that an error would be raised there too.
+    """
+    track = _track(worker, run)
+    has_failed = track.failed_at is not None and (doubt.crashed or not track.only_crashes)
     return worker.id != doubt.worker and (got_further(worker, run, doubt) or not has_failed)
 
 

@@ -346,11 +346,12 @@ class AttemptSupervisor:
 
     def _keep_track(self, ending: Ending) -> bool:
         """Note how far the run has got on this worker. Returns whether that is news to the dispatcher."""
-        track, before = self._track, (self._track.reports, self._track.failed_at)
+        track, before = self._track, msgspec.structs.replace(self._track)
         track.reports = COMPLETED if ending.kind == "complete" else max(track.reports, ending.reports)
         if self._may_be_ours(ending):
+            track.only_crashes = ending.kind == "crashed" and (track.only_crashes or track.failed_at is None)
             track.failed_at, track.error = ending.reports, ending.message.partition("\n")[0][:500]
-        return before != (track.reports, track.failed_at)
+        return msgspec.structs.replace(before, error=track.error) != track
 
     def _may_be_ours(self, ending: Ending) -> bool:
         """Whether it is a trial's failure, at a point that none of the run's trials has got past on this worker."""
@@ -370,7 +371,8 @@ class AttemptSupervisor:
             log.warning("Trials of %r wait, as this worker %s.", self.run.study_name, reason)
 
     async def _circumstances(self, ending: Ending) -> Circumstances:
-        doubt = Doubt(self.attempt.worker, ending.reports) if self._may_be_ours(ending) else None
+        has_crashed = ending.kind == "crashed"
+        doubt = Doubt(self.attempt.worker, ending.reports, has_crashed) if self._may_be_ours(ending) else None
         if ending.kind in _ORDINARY and not doubt:
             return Circumstances()
         pool, run = await self._daemon.call(ops.snapshot), self.run
