@@ -2,7 +2,6 @@
 
 import sys
 
-import optuna
 import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -38,7 +37,14 @@ def objective(trial):
     optimizer = torch.optim.Adam(model.parameters(), trial.suggest_float("lr", 1e-4, 1e-1, log=True))
     batch_size = trial.suggest_categorical("batch_size", [32, 64, 128])
 
-    for epoch in range(EPOCHS):
+    # Auto pauses a trial that is behind at its save. If it goes on later, the objective starts again from here.
+    first_epoch = 0
+    if saved := tunequeue.load_checkpoint():
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        first_epoch, accuracy = saved["epoch"] + 1, saved["accuracy"]
+
+    for epoch in range(first_epoch, EPOCHS):
         model.train()
         for batch in torch.randperm(len(train_images)).split(batch_size):
             optimizer.zero_grad()
@@ -52,14 +58,13 @@ def objective(trial):
         print(f"epoch {epoch}: loss {loss.item():.3f}, accuracy {accuracy:.3f}")
         tunequeue.log(epoch, loss=loss.item())
         trial.report(accuracy, epoch)
-        if trial.should_prune():
-            raise optuna.TrialPruned()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        tunequeue.save_checkpoint({**state, "epoch": epoch, "accuracy": accuracy})
     return accuracy
 
 
 if __name__ == "__main__":
-    pruner = optuna.pruners.HyperbandPruner(min_resource=1, max_resource=EPOCHS)  # with TPE, the default: BOHB
-    study = tunequeue.create_study(study_name="digits", direction="maximize", pruner=pruner, load_if_exists=True)
-    study.optimize(objective, n_trials=int(sys.argv[1]) if len(sys.argv) > 1 else 30)
+    study = tunequeue.create_study(study_name="digits", direction="maximize", load_if_exists=True)
+    study.optimize(objective, n_trials=int(sys.argv[1]) if len(sys.argv) > 1 else 30, scheduler="auto")
     print(f"Best validation accuracy: {study.best_value:.2%}, with {study.best_params}")
     print("See its trials with `tunequeue trials digits`, or with `tunequeue dashboard`.")

@@ -22,11 +22,15 @@ if TYPE_CHECKING:
     from tunequeue.client.run import Run, RunStatus
     from tunequeue.client.storage import Storage
     from tunequeue.client.study import Study, create_study, delete_study, load_study, rename_study
+    from tunequeue.optuna_ext.curve_sampler.sampler import CurveSampler
+    from tunequeue.schedulers.auto.scheduler import Auto
     from tunequeue.schedulers.pbt.scheduler import PBT
     from tunequeue.trial.context import current, load_checkpoint, log, save_checkpoint
 
 # Imported when first used, so that the command line and the worker do not pay for Optuna.
 _HOMES = {
+    "optuna_ext.curve_sampler.sampler": ("CurveSampler",),
+    "schedulers.auto.scheduler": ("Auto",),
     "schedulers.pbt.scheduler": ("PBT",),
     "client.run": ("Run", "RunStatus"),
     "client.drain": ("drain", "undrain"),
@@ -38,6 +42,8 @@ _FRAMEWORKS = ("torch", "lightning", "keras", "transformers")
 
 __all__ = [
     "PBT",
+    "Auto",
+    "CurveSampler",
     "OptionError",
     "PoolError",
     "Run",

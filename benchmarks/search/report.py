@@ -1,83 +1,94 @@
-"""From the curves to the tables, the targets and the chart.
-
-`curves[strategy, at_once]` has a row for each seed and a column for each step spent.
-"""
+"""From the scores to the tables, the targets and the chart."""
 
 import math
 
-import numpy
-from targets import Target, number, table, verdicts
+from targets import Target, table, verdicts
 
-from search.changing import EARLY_STEP
-from search.strategies import NAMES
+from search.baselines import BASELINES
+from search.tasks import FAMILIES
+from search.variants import VARIANTS
 
-AT_ONCE = (1, 4, 16)
-
-
-def goal(curves):
-    """Random search's final score."""
-    return numpy.median(curves["Random", 1][:, -1])
+BUDGETS = (7, 10, 20, 40)
+_PUBLISHED = ("ASHA-CQR", "PriorBand")
+_OPTUNAS = [name for name in BASELINES if name not in _PUBLISHED]
 
 
-def steps_to_reach(seeds, loss):
-    """Where the median over the seeds gets there."""
-    reached = numpy.flatnonzero(numpy.median(seeds, axis=0) <= loss)
-    return int(reached[0]) + 1 if len(reached) else math.inf
+def _cell(mean):
+    return f"{mean.value:.3f} ± {mean.error:.3f}" if mean else ""
 
 
-def _spread(values):
-    low, median, high = numpy.percentile(values, [25, 50, 75])
-    return f"{median:.3f} ({low:.3f} to {high:.3f})"
+def _table(header, rows):
+    """Without the rows that have no scores."""
+    return table(header, [[name, *map(_cell, means)] for name, means in rows if any(means)])
 
 
-def markdown(curves, duels):
-    seeds, budget = curves["Random", 1].shape
-    steps = {key: steps_to_reach(each, goal(curves)) for key, each in curves.items()}
-    rows = [
-        [name, at_once, _spread(curves[name, at_once][:, -1]), "never" if math.isinf(needed) else number(needed)]
-        for (name, at_once), needed in steps.items()
+def markdown(results, halves):
+    def by_budget(name, **how):
+        return [results.mean(halves, name, budget, **how) for budget in BUDGETS]
+
+    def by_family(name):
+        return [results.mean(halves, name, 20, families=part) for part in (*zip(FAMILIES), FAMILIES)]
+
+    budgets, everyone = [f"{budget} full trials" for budget in BUDGETS], ["Auto", *BASELINES]
+    parts = [
+        f"Mean regret and its standard error, on the {' and '.join(halves)} tasks, with 8 slots.\n",
+        _table(["Strategy", *budgets], [(name, by_budget(name)) for name in everyone]),
+        _table(["With its leader finished", *budgets], [(n, by_budget(n, of="regret_if_finished")) for n in BASELINES]),
+        _table(["At 20 full trials", *FAMILIES, "Mean"], [(n, by_family(n)) for n in [*VARIANTS, *BASELINES]]),
+        _table(["Auto", *budgets], [(f"{n} slots", by_budget("Auto", slots=n)) for n in (4, 8, 16)]),
+        _table(
+            ["Share of time busy", *budgets],
+            [(f"{n} slots", by_budget("Auto", slots=n, of="busy")) for n in (4, 8, 16)],
+        ),
+        verdicts(targets(results, halves)),
     ]
-    best = min(NAMES, key=lambda name: sum(steps[name, at_once] for at_once in AT_ONCE))
-    sides = {"PBT": [duel.pbt for duel in duels], "Best fixed rate": [duel.fixed for duel in duels]}
-    pbt, fixed = (numpy.median([outcome.validation for outcome in side]) for side in sides.values())
-    wins = sum(duel.pbt.validation < duel.fixed.validation for duel in duels)
-    early = numpy.median([duel.best_early_rate for duel in duels])
-    targets = [
-        Target(f"{best}: share of the steps, one at a time", steps[best, 1] / budget, "at most", 1 / 3),
-        Target(f"{best}: steps at 16 at once, over one at a time", steps[best, 16] / steps[best, 1], "at most", 1.5),
-        Target("PBT's validation loss over the best fixed rate's", pbt / fixed, "under", 1),
+    return "\n".join(parts)
+
+
+def targets(results, halves):
+    def best(names, budget, **how):
+        return min(filter(None, (results.mean(halves, name, budget, **how) for name in names)), default=None)
+
+    def ratio(ours, theirs):
+        return ours.value / theirs.value if ours and theirs and theirs.value else None
+
+    def auto(budget, **how):
+        return results.mean(halves, "Auto", budget, **how)
+
+    asha, default = best(_OPTUNAS, 20), best(["Optuna's default"], 20)
+    found = [
+        Target("Budget 20, over the best baseline", ratio(auto(20), asha), "at most", 0.65),
+        Target("Budget 10, over the best baseline at 20", ratio(auto(10), asha), "at most", 1),
+        Target("Budget 7, over Optuna's default at 20", ratio(auto(7), default), "at most", 1),
+        Target("Budget 40, 16 slots over 4", ratio(auto(40, slots=16), auto(40, slots=4)), "at most", 1.25),
+        *(Target(f"Budget 20, over {name}", ratio(auto(20), best([name], 20)), "under", 1) for name in _PUBLISHED),
     ]
-    return "\n".join(
-        [
-            f"Medians and quartiles of {seeds} seeds, with a budget of {budget:,} steps.\n",
-            table(["Strategy", "At once", "Final validation loss", "Steps to random search's final loss"], rows),
-            f"Fewest steps, summed over the three pool sizes: {best}.\n",
-            table(
-                ["A changing best rate", "Validation loss", "Test loss", "Last rate"],
-                [[name, *map(_spread, zip(*side, strict=True))] for name, side in sides.items()],
-            ),
-            f"At step {EARLY_STEP} the best fixed rate was {early:.3f}. PBT won with {wins} of {len(duels)} seeds.\n",
-            verdicts(targets),
-        ]
-    )
+    for family in FAMILIES:
+        for budget in BUDGETS[1:]:
+            ours, theirs = auto(budget, families=[family]), best(_OPTUNAS, budget, families=[family])
+            lag = ours and theirs and ours.value - theirs.value - math.hypot(ours.error, theirs.error)
+            found.append(Target(f"{family} at {budget}: behind its best baseline, less the error", lag, "at most", 0))
+    return found
 
 
-def draw(curves, path):
+def draw(results, halves, path):
     from matplotlib.figure import Figure
 
-    seeds, budget = curves["Random", 1].shape
-    figure = Figure(figsize=(12, 4.4), layout="constrained")
-    panels = figure.subplots(1, len(AT_ONCE), sharey=True)
-    for axes, at_once in zip(panels, AT_ONCE, strict=True):
-        for name in NAMES:
-            low, median, high = numpy.percentile(curves[name, at_once], [25, 50, 75], axis=0)
-            (line,) = axes.plot(range(1, budget + 1), median, label=name)
-            axes.fill_between(range(1, budget + 1), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        axes.axhline(goal(curves), color="grey", linestyle=":", label="Random's final loss")
-        axes.set(title=f"{at_once} at once", xlabel="Training steps spent", xlim=(0, budget))
+    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    titles = {"regret": "The baselines as they are", "regret_if_finished": "With each baseline's leader finished"}
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, (of, title) in zip(panels, titles.items(), strict=True):
+        for name in [*BASELINES, "Auto"]:
+            style = {"color": "black", "linewidth": 2.5} if name == "Auto" else {"linewidth": 1.2}
+            means = {b: results.mean(halves, name, b, of="regret" if name == "Auto" else of) for b in BUDGETS}
+            if points := [(budget, mean.value, mean.error) for budget, mean in means.items() if mean]:
+                axes.errorbar(*zip(*points, strict=True), label=name, marker="o", markersize=4, capsize=2, **style)
+        axes.set(title=title, xlabel="Budget, in full trials", xscale="log")
+        axes.set_xticks(BUDGETS, BUDGETS)
+        axes.set_xticks([], minor=True)
+        axes.grid(axis="y", alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-    lowest = min(numpy.percentile(each[:, -1], 25) for each in curves.values())
-    panels[0].set(ylabel="Best validation loss so far", ylim=(0.9 * lowest, 2.5 * goal(curves)))
-    panels[-1].legend(frameon=False)
-    figure.suptitle(f"A small network on the digits: median and middle half of {seeds} seeds. Lower is better.")
+    panels[0].set(ylabel="Mean regret of the best completed trial", ylim=(0, None))
+    panels[1].legend(frameon=False)
+    figure.suptitle(f"Public learning curves: the {' and '.join(halves)} tasks, with 8 slots. Lower is better.")
     figure.savefig(path, dpi=100)

@@ -1,20 +1,16 @@
 """The benchmarks' plumbing and arithmetic, at sizes that say nothing of speed."""
 
 import json
-import math
 import re
 import sys
 
 import growth
-import numpy
 import pytest
 import slow_sampler
 import trackers
 from compare import report as comparison
 from fleet import figures
 from lab import TESTS
-from search import report as search_report
-from search import strategies
 
 pytestmark = pytest.mark.slow
 
@@ -80,19 +76,11 @@ def test_a_gpu_that_is_never_refilled_counts_against_the_fleet():
     assert figures.milliseconds(figures.spans(ended, began, end=8), window) == [1000, 4000]
 
 
-@pytest.mark.parametrize("name", ["BOHB", "PBT"])
-def test_a_simulated_search_learns_within_its_budget(name):
-    curve = strategies.best_so_far(name, at_once=4, seed=0, budget=120)
-    assert len(curve) == 120
-    assert curve[-1] < curve[0] / 2
+def test_a_population_is_compared_with_fixed_rates(lab):
+    output = lab.start([sys.executable, BENCHMARKS / "population", "--seeds", 1, "--population", 4]).succeeds()
+    assert 0 < float(re.search(r"\| PBT \| ([\d.]+) ", output)[1]) < 1
 
 
-def test_a_strategy_reaches_a_score_when_its_median_seed_does():
-    seeds = numpy.array([[1, 1, 1], [5, 2, 2], [9, 9, 9]])
-    assert [search_report.steps_to_reach(seeds, loss) for loss in (5, 2, 1)] == [1, 2, math.inf]
-
-
-@pytest.mark.slow
 def test_a_trackers_call_is_timed_alone_and_in_a_sweep(lab):
     lab.write("logs.py", trackers.PROGRAM)
     alone, swept, _ = trackers.measure(lab.project, "nni", 20, 0)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tunequeue.cli.common import Json, PasswordFile, Url, console, has_pool, print_json, reach, table
-from tunequeue.util.text import assignments, count, plain, trials_on
+from tunequeue.util.text import assignments, count, duration, plain, trials_on
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -52,10 +52,13 @@ def _render(view: dict[str, Any]) -> "RenderableType":
     for run in view["runs"]:
         done = f"{run['finished']} of {run['goal']}" if run["goal"] is not None else str(run["finished"])
         facts = [run["state"], f"{done} finished", f"{len(run['running'])} running", run["request"]]
+        facts += [] if run["seconds_left"] is None else [f"{duration(run['seconds_left'])} left"]
         facts += [f"priority {run['priority']}"] if run["priority"] else []
         parts.append(Text.assemble((f"Study {plain(run['study'])}", "bold"), f"  {', '.join(facts)}"))
-        waiting = [f"waiting to go on: trial {', '.join(map(str, run['waiting']))}"] if run["waiting"] else []
-        parts += [indented(Text(plain(remark))) for remark in (*waiting, run["reason"], *run["notes"])]
+        groups = {"waiting to go on": sorted({*run["waiting"]} - {*run["paused"]}), "paused": run["paused"]}
+        listed = [f"{what}: trial {', '.join(map(str, numbers))}" for what, numbers in groups.items() if numbers]
+        remarks = [*listed, run["summary"], run["reason"], *run["notes"]]
+        parts += [indented(Text(plain(remark))) for remark in remarks if remark]
     parts += [Text(plain(remark)) for remark in view["set_aside"]]
     if not view["runs"]:
         parts.append(Text("No study is running."))

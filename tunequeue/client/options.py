@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from tunequeue.errors import OptionError
 from tunequeue.model import GpuRequest
+from tunequeue.schedulers.auto.scheduler import Auto
 from tunequeue.schedulers.interface import Scheduler
 from tunequeue.util.text import nearest
 
@@ -61,6 +62,14 @@ def _gpus(value: Any) -> GpuRequest:
     if _is_number(value) and (value == 0 or 0.001 <= value < 1 or (1 <= value <= 1024 and value % 1 == 0)):
         return float(value)
     raise _Expected('0, a share of one GPU such as 0.25, a whole number of GPUs, or "auto"')
+
+
+def _scheduler(value: Any) -> Scheduler:
+    if isinstance(value, str) and value == "auto":
+        return Auto()
+    if isinstance(value, Scheduler):
+        return value
+    raise _Expected('"auto", a tunequeue.Auto(...) or a tunequeue.PBT(population, interval, max_steps)')
 
 
 def _memory_mib(value: Any) -> int:
@@ -124,7 +133,7 @@ class Options(TypedDict, total=False):
     total_trials: Annotated[int | None, _whole(0)]
     target: Annotated[float | None, _target]
     patience: Annotated[int | None, _whole(1)]
-    scheduler: Annotated[Scheduler | None, _kind(Scheduler, "a tunequeue.PBT(population, interval, max_steps)")]
+    scheduler: Annotated[Scheduler | Literal["auto"] | None, _scheduler]
     gpus: Annotated[float | Literal["auto"] | None, _gpus]
     gpu_memory: Annotated[str | None, _memory_mib]
     processes: Annotated[int, _whole(1, 1024)]

@@ -171,7 +171,8 @@ class Progress:
                 rows[_MOST_ROWS:] = [f"  and {len(rows) - _MOST_ROWS} more; `tunequeue top` shows all"]
             shows_why = run.gpus != 0 and any(gpu["idle_reason"] for worker in workers for gpu in worker["gpus"])
             waiting = [f"  waiting: {reason}"] if reason and not shows_why else []
-            self._screen.panel([plain(row) for row in (self._headline(run, before), *rows, *waiting)])
+            summary = [f"  {run.summary}"] if run.summary else []
+            self._screen.panel([plain(row) for row in (self._headline(run, before), *rows, *summary, *waiting)])
 
     def announce(self, run: RunRecord) -> None:
         if run.attempts or run.finished:  # so its default request has been decided
@@ -212,6 +213,8 @@ class Progress:
             summary = f"{count(run.finished + before, 'trial')} in {took}{f' ({outcomes})' if outcomes else ''}"
         if run.closed in ("target", "patience"):
             summary += f", ended as {CLOSED[run.closed]}"
+        elif run.scheduler and not outcomes:
+            summary += f", {run.summary}" if run.summary else ""
         self.say(f"{'; '.join(filter(None, [summary, self._best()]))}.", logging.INFO)
         if run.gpus == 1 and (fit := packing.would_fit(run.gpu_peaks_mib, self._card_mib)) >= 2:
             self.say(

@@ -93,6 +93,8 @@ class Status:
             "waiting": sorted([*ready, *paused]),
             "paused": paused,
             "reason": self.reason(run.id).reason,
+            "summary": run.summary,
+            "seconds_left": None if run.deadline is None else round(max(run.deadline - self.pool.real_time, 0), 1),
             "notes": list(run.notes.values()),
         }
 

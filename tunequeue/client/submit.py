@@ -19,9 +19,12 @@ from tunequeue.local.pool import LocalPool
 from tunequeue.local.workers import OwnWorker, own_worker
 from tunequeue.model import PROTOCOL, Folder, Location, RunRecord
 from tunequeue.optuna_ext import traits
+from tunequeue.optuna_ext.shared import SharedObject
 from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.schedulers import registry
 from tunequeue.schedulers.driver import Driver
+from tunequeue.schedulers.hooks import hooks_of
+from tunequeue.schedulers.interface import Scheduler
 from tunequeue.shipping import packing, settings
 from tunequeue.store import artifacts, ops
 from tunequeue.store.reconcile import reconcile
@@ -43,8 +46,10 @@ class Submission:
         options = dict(options)
         if "artifacts" in options:
             options["artifacts"] = artifacts.check_url(options["artifacts"])
-        if "scheduler" in options:
-            options["scheduler"] = registry.to_spec(options["scheduler"])
+        seed = options.pop("seed", random.SystemRandom().getrandbits(32))
+        self._own_sampler: SharedObject | None = None
+        if scheduler := options.pop("scheduler", None):
+            options |= self._schedule(scheduler, seed)
         way = rerun.record(study, options.pop("rerun_script", False))
         pool = reconcile(self._store)
         brings_worker = local and not any(not worker.owner and not worker.leaving for worker in pool.workers)
@@ -54,7 +59,7 @@ class Submission:
         weakref.finalize(self, self._package.close)
         objective = options.pop("func"), tuple(options.pop("catch", ()))
         setup, include = options.pop("setup", None), options.pop("include", ())
-        preload = traits.of_sampler(study.sampler).imports
+        preload = traits.of_sampler((self._own_sampler or study._sampler).value).imports
         code = packing.pack(self._package, objective, setup, include, substitute, preload, way, bool(self.worker))
         self._size = self._package.tell()
         self._began = time.monotonic()
@@ -66,7 +71,7 @@ class Submission:
             python=PYTHON,
             code=code,
             maximize=study.directions[0] == StudyDirection.MAXIMIZE,
-            seed=str(options.pop("seed", random.SystemRandom().getrandbits(32))),
+            seed=str(seed),
             package=Location("redis", ""),
             caller=processes.this_process(),
             owner=self.worker.owner if self.worker else "",
@@ -74,6 +79,17 @@ class Submission:
             env=settings.library_variables() | options.pop("env", {}),
             **options,
         )
+
+    def _schedule(self, scheduler: Scheduler, seed: int) -> dict[str, Any]:
+        """The fields of the run's record that its scheduler needs. Takes the scheduler's sampler, if it has one."""
+        study, spec, notes = self._study, registry.to_spec(scheduler), dict[str, str]()
+        if sampler := hooks_of(scheduler).sampler(scheduler, study.sampler, seed, notes):
+            self._own_sampler = SharedObject("sampler", self._store, study._id, study, lambda: sampler)
+            self._own_sampler.replace(sampler)
+        own = {trial.number for trial in ops.trial_records(self._store, study._id) if trial.scheduler == spec.name}
+        others = [trial for trial in study.get_trials(deepcopy=False) if trial.number not in own]
+        other_steps = sum(len(trial.intermediate_values) for trial in others)
+        return {"scheduler": spec, "other_steps": other_steps, "notes": notes}
 
     def send(self, finished: int = 0) -> RunRecord:
         """`finished` is how many of its trials an earlier sending has seen to."""
@@ -83,7 +99,9 @@ class Submission:
         if run.target or run.patience:
             with contextlib.suppress(ValueError):  # it has no best yet
                 run.best = repr(self._study.best_value)
+        own_sampler = self._own_sampler and self._own_sampler.offer()  # first, so that the study's stays its latest
         run.sampler, run.pruner = (shared.offer() for shared in self._study._shared)
+        run.sampler = own_sampler or run.sampler
         if self.worker:
             self.worker.ensure()
         if not self._record.id:
@@ -93,7 +111,7 @@ class Submission:
 
         self._submit(run)
         if run.scheduler:  # so that its first trials show at once, also before a worker has joined
-            Driver(run).advance(self._store)
+            Driver(run).begin(self._store)
         return run
 
     def _submit(self, run: RunRecord) -> None:

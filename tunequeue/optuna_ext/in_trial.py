@@ -64,6 +64,7 @@ class TrialStudy(SharedStudy):
 
 class Overseer(Protocol):
     def reporting(self, step: int) -> None: ...
+    def reported(self, step: int, value: float) -> None: ...
     def decide(self, ask_pruner: Callable[[], bool]) -> bool: ...
 
 
@@ -83,6 +84,7 @@ class RunningTrial(SharedTrial):
         self._overseer.reporting(step)
         with self.study._journal.deferring():
             super().report(value, step)
+        self._overseer.reported(step, float(value))
 
     def set_user_attr(self, key: str, value: Any) -> None:
         with self.study._journal.deferring():

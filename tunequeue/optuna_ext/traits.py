@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from optuna import pruners, samplers
 
+from tunequeue.optuna_ext.curve_sampler.sampler import CurveSampler
+
 T = TypeVar("T")
 
 
@@ -34,6 +36,7 @@ _GP_IMPORTS = ("torch", "scipy.optimize", "scipy.stats.qmc", "optuna._gp.optim_m
 _SAMPLERS: dict[type, Callable[[Any], SamplerTraits]] = {
     samplers.RandomSampler: lambda s: SamplerTraits(locks_hooks=False),
     samplers.TPESampler: lambda s: SamplerTraits(locks_hooks=False),
+    CurveSampler: lambda s: SamplerTraits(locks_hooks=False),
     samplers.GPSampler: lambda s: SamplerTraits(of_sampler(s._independent_sampler).locks_hooks, imports=_GP_IMPORTS),
     samplers.QMCSampler: lambda s: SamplerTraits(needs_finished_trial=True, imports=("scipy.stats.qmc",)),
     samplers.GridSampler: lambda s: SamplerTraits(enumerator=s),

@@ -18,6 +18,11 @@ class Driver:
         self._trials: dict[int, TrialRecord] = {}
         self._version: str | None = None  # of the run, as of which `_trials` is right
 
+    def begin(self, store: Store) -> None:
+        """Apply the run's first decisions, unless the dispatcher has already. Later ones need its counts."""
+        if (changes := ops.read_changes(store, self._run, None)) and not changes.run.version:
+            self._apply(store, changes, 0, 0)
+
     def advance(self, store: Store, idle_slots: int = 0, fresh_left: int = 0) -> int:
         """Apply the scheduler's next decisions. Returns how many of the idle slots get a fresh trial."""
         known, self._version = self._version, None  # unless they are applied, all is read anew next time
@@ -26,6 +31,9 @@ class Driver:
             return 0
         if changes.run.version != known:
             self._trials = {}
+        return self._apply(store, changes, idle_slots, fresh_left)
+
+    def _apply(self, store: Store, changes: ops.Changes, idle_slots: int, fresh_left: int) -> int:
         self._trials.update((trial.number, trial) for trial in changes.trials)
         changed = [trial for trial in changes.trials if trial.number in changes.events]
         event = Event(

@@ -4,11 +4,13 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
 from tunequeue.errors import OptionError
 from tunequeue.model import RunRecord, TrialRecord
 from tunequeue.schedulers import registry
+from tunequeue.schedulers.interface import Scheduler
 
 
 class Completed(BaseException):
@@ -38,6 +40,11 @@ class TrialHooks:
         """`note` tells the user something, once for each topic."""
         self.run, self.trial, self.study_trials, self.note = run, trial, study_trials, note
 
+    @staticmethod
+    def sampler(scheduler: Scheduler, of_study: BaseSampler, seed: int, notes: dict[str, str]) -> BaseSampler | None:
+        """A sampler to take the study's place for the run. Called in the script, which is shown any added `notes`."""
+        return None
+
     def fixed_params(self) -> dict[str, Any]:
         """Parameters that the trial takes in place of the sampler's."""
         return {}
@@ -50,14 +57,34 @@ class TrialHooks:
         """A scheduler takes the pruner's place."""
         return not self.run.scheduler and ask_pruner()
 
+    def can_resume(self) -> bool:
+        """If not, the trial keeps its process while it is paused, and pauses in `should_prune` as well as at saves."""
+        return True
+
+    def progress(self, ended: bool) -> str:
+        """What the scheduler is to know of the trial as it pauses or ends. It becomes the record's `progress`."""
+        return ""
+
+    def on_start(self) -> None:
+        """The objective is about to start."""
+
     def on_resume(self, step: int) -> None:
-        """The objective is about to start, and has a checkpoint that was saved after `step`."""
+        """After `on_start`, if the trial has a checkpoint that was saved after `step`."""
 
     def on_load(self) -> None:
         pass
 
     def before_report(self, step: int) -> None:
         pass
+
+    def after_report(self, step: int, value: float) -> None:
+        pass
+
+    def on_should_prune(self) -> None:
+        pass
+
+    def on_stop(self) -> None:
+        """Its scheduler has pruned it."""
 
     def after_save(self, step: int) -> None:
         pass
@@ -66,5 +93,10 @@ class TrialHooks:
         pass
 
 
+def hooks_of(scheduler: Scheduler) -> type[TrialHooks]:
+    hooks: type[TrialHooks] = pkgutil.resolve_name(scheduler._hooks)
+    return hooks
+
+
 def hooks_for(run: RunRecord) -> type[TrialHooks]:
-    return pkgutil.resolve_name(registry.from_spec(run.scheduler)._hooks) if run.scheduler else TrialHooks
+    return hooks_of(registry.from_spec(run.scheduler)) if run.scheduler else TrialHooks

@@ -80,6 +80,7 @@ class Decisions(Record):
     actions: list[Action] = []
     fresh: int = 0  # how many of the idle slots get a fresh trial, which pauses at its first save
     idle_reason: str = ""  # why the run wants no further slot before the next event. `status` shows it
+    summary: str = ""  # how things stand, also for `status`
     close: Closed | None = None
 
 
@@ -91,6 +92,10 @@ class Scheduler(msgspec.Struct, omit_defaults=True):
 
     def _check(self, options: Mapping[str, Any]) -> None:
         """Raise an OptionError if it cannot work with these further options of the run."""
+
+    def _settings(self) -> "Scheduler":
+        """Itself, without any field that JSON cannot hold."""
+        return self
 
     def _decide(self, event: Event, view: View) -> Decisions:
         raise NotImplementedError

@@ -179,12 +179,24 @@ def confirm_failure(store: Store, run_id: str, number: int) -> None:
     store.call("confirm_failure", run=run_id, number=number)
 
 
-def pause_trial(store: Store, attempt: Attempt, steps: int, value: str) -> PauseStatus:
+def pause_trial(store: Store, attempt: Attempt, steps: int, value: str, progress: str = "") -> PauseStatus:
+    where = {"steps": steps, "value": value, "progress": progress}
     try:
-        reply = store.call("pause_trial", attempt=attempt.id, number=attempt.number, steps=steps, value=value)
+        reply = store.call("pause_trial", attempt=attempt.id, number=attempt.number, **where)
     except Refused:
         raise Preempted(FENCED) from None
     return reply.read(PauseStatus)
+
+
+def set_progress(store: Store, attempt: Attempt, progress: str) -> None:
+    try:
+        store.call("set_progress", attempt=attempt.id, number=attempt.number, progress=progress)
+    except Refused:
+        raise Preempted(FENCED) from None
+
+
+def trial_records(store: Store, study_id: int) -> list[TrialRecord]:
+    return decoding.each(store.call("trial_records", study=study_id).raw, TrialRecord)
 
 
 def read_changes(store: Store, run: RunRecord, version: str | None) -> Changes | None:

@@ -138,6 +138,7 @@ class TrialAttempt:
 
     def _train(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
         try:
+            self._hooks.on_start()
             if self._resumed_at:
                 self._hooks.on_resume(self._resumed_at[0])
                 self._obey(self._claim.trial)  # an earlier attempt may have ended between a save and its pause
@@ -165,12 +166,14 @@ class TrialAttempt:
 
     def _obey(self, record: TrialRecord) -> None:
         """Do at a save what the trial's scheduler has decided: go on, pause, or finish."""
-        step, value = self._last()
-        if record.until is not None and not record.result and (steps := self._hooks.steps(step)) >= record.until:
+        (step, value), hooks = self._last(), self._hooks
+        if record.until is not None and not record.result and (steps := hooks.steps(step)) >= record.until:
+            store, progress = self._runtime.store, hooks.progress(ended=False)
             with self._saver.uncounted():
-                record = pause(self._runtime.store, self._channel, self._attempt, steps, value)
-        self._hooks.trial = record
+                record = pause(store, self._channel, self._attempt, steps, value, progress, hooks.can_resume())
+        hooks.trial = record
         if record.result == "PRUNED":
+            hooks.on_stop()
             raise optuna.TrialPruned
         if record.result == "COMPLETE":
             raise Completed
@@ -178,6 +181,8 @@ class TrialAttempt:
     def _tell(self, values: list[float] | None, state: TrialState) -> Ending:
         """Let the sampler see the result. The storage leaves it for the worker to commit."""
         storage = self._runtime.storage
+        if progress := self._hooks.progress(ended=True):
+            ops.set_progress(self._runtime.store, self._attempt, progress)
         self._study._telling = True
         try:
             told = self._study.tell(self._trial, values, state)
@@ -204,7 +209,16 @@ class TrialAttempt:
         self._hooks.before_report(step)
         self._show_life(is_report=True)
 
+    def reported(self, step: int, value: float) -> None:
+        self._hooks.after_report(step, value)
+
     def decide(self, ask_pruner: Callable[[], bool]) -> bool:
+        self._hooks.on_should_prune()
+        if not self._hooks.can_resume():
+            try:
+                self._obey(self._hooks.trial)
+            except optuna.TrialPruned:
+                return True
         return self._hooks.should_prune(lambda: self._ask_and_advise(ask_pruner))
 
     def _ask_and_advise(self, ask_pruner: Callable[[], bool]) -> bool:

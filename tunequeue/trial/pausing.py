@@ -15,20 +15,22 @@ _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 5  # a new trial has no slot for a moment, until the one that it replaces has gone
 
 
-def pause(store: Store, channel: Channel, attempt: Attempt, steps: int, value: float) -> TrialRecord:
+def pause(
+    store: Store, channel: Channel, attempt: Attempt, steps: int, value: float, progress: str, can_resume: bool
+) -> TrialRecord:
     """Pause the trial. Returns its record once it is resumed or stopped, or raises `Preempted` to free the slot."""
     began, keep_until, shown = time.monotonic(), 0.0, False
     leave_by = began + outage_seconds() if attempt.rank else math.inf  # the other ranks' wait has a time limit
     with store.listening(f"run:{attempt.run}") as woken:
         try:
             while True:
-                status, now = ops.pause_trial(store, attempt, steps, json.dumps(value)), time.monotonic()
+                status, now = ops.pause_trial(store, attempt, steps, json.dumps(value), progress), time.monotonic()
                 if status.trial.state != "paused" or status.trial.result:
                     return status.trial
                 if not status.slot_wanted:
                     keep_until = now + _PATIENCE_SECONDS
                 is_answered = status.seen or now > began + _PATIENCE_SECONDS
-                if status.preempt or now > leave_by or (is_answered and now > keep_until):
+                if status.preempt or now > leave_by or (can_resume and is_answered and now > keep_until):
                     raise Preempted("it is paused, and makes way for another trial")
                 if status.seen and not shown:
                     shown = True

@@ -1,5 +1,11 @@
 -- What a scheduler reads, how its decisions are applied, and how a trial pauses. See schedulers/interface.py.
 
+local function all_records(study)
+  local trials = call('HVALS', study_key(study, 'open'))
+  for _, json in ipairs(call('HVALS', study_key(study, 'scheduled'))) do trials[#trials + 1] = json end
+  return trials
+end
+
 -- Returns the run, its events, and the trials that they name: all trials, unless the caller has the run's version.
 function ops.read_changes(args)
   local run = peek(KEY.runs, args.run)
@@ -10,10 +16,7 @@ function ops.read_changes(args)
     events[listed[i]] = tonumber(listed[i + 1])
     trials[#trials + 1] = call('HGET', open, listed[i]) or call('HGET', scheduled, listed[i]) or nil
   end
-  if args.version ~= (run.version or '') then
-    trials = call('HVALS', open)
-    for _, json in ipairs(call('HVALS', scheduled)) do trials[#trials + 1] = json end
-  end
+  if args.version ~= (run.version or '') then trials = all_records(run.study) end
   return {run = run_view(run, 0), events = events, now = real_time()}, trials
 end
 
@@ -66,10 +69,23 @@ function ops.apply_decisions(args)
   end
   if decisions.close then close_run(run, decisions.close) end
   if run.idle_reason ~= decisions.idle_reason then changed(run) end
-  run.version, run.idle_reason = args.version, decisions.idle_reason
+  run.version, run.idle_reason, run.summary = args.version, decisions.idle_reason, decisions.summary
   if next(args.events) then wake('run:' .. run.id) end  -- a paused trial waits to hear that it was seen
   end_runs_that_are_over(run.study)
   return {}
+end
+
+-- Keeps a trial's last words to its scheduler, which reads them once the trial has finished.
+function ops.set_progress(args)
+  local attempt = owner(args.attempt, args.number)
+  if not attempt then return refused('fenced') end
+  open_trial(peek(KEY.runs, attempt.run).study, args.number).progress = args.progress
+  return {}
+end
+
+-- Returns the study's open trials, and the finished ones that had a scheduler.
+function ops.trial_records(args)
+  return {}, all_records(args.study)
 end
 
 -- Pauses a trial that has got further than at its last pause, and tells its process how things stand.
@@ -79,7 +95,7 @@ function ops.pause_trial(args)
   local run = peek(KEY.runs, attempt.run)
   local trial = open_trial(run.study, args.number)
   if tonumber(args.steps) > tonumber(trial.steps or 0) then
-    trial.steps, trial.value = args.steps, args.value
+    trial.steps, trial.value, trial.progress = args.steps, args.value, args.progress
     set_state(run.study, trial, 'paused')
   end
   return {

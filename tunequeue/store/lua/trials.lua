@@ -75,6 +75,7 @@ local function enlist(run, trial)
   if trial.scheduler ~= scheduler then
     if trial.scheduler then set_source(run.study, trial, nil) end
     trial.scheduler, trial['until'], trial.steps, trial.value, trial.data = scheduler, scheduler and 0, nil, nil, nil
+    trial.progress = nil
   end
 end
 

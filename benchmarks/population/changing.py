@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy
 from optuna.distributions import FloatDistribution
 
-from search.model import Network, Schedule
-from search.strategies import PBT, Population
+from population.members import Population
+from population.model import Network, Schedule
+from tunequeue import PBT
 
 _SCHEDULE = Schedule(steps=40, batches=25, batch_size=8)
 _RATES = FloatDistribution(1e-3, 1, log=True)

@@ -1,0 +1,34 @@
+"""What a trial tells Auto about itself, whenever it pauses and when it ends."""
+
+import functools
+
+import msgspec
+
+from tunequeue.model import TrialRecord
+
+REDUCTION = 3  # each rung lies this many times as far as the last, and one trial in this many goes on from it
+
+
+class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
+    steps: int = 0
+    losses: dict[int, float] = {}  # at each rung that it has passed. Lower is better, whatever the study's direction
+    repeated: int = 0  # steps that it has trained again after an interruption
+    stride: int = 0  # the steps from one chance to pause or stop it to the next
+    resumable: bool = True
+    ended: bool = False
+    first_seconds: float = 0  # from the start of the objective to its first report
+    step_seconds: float = 0  # for each further one
+
+
+def rungs(first: int, last: int) -> list[int]:
+    """The counts of steps, up to `last`, after which trials are compared."""
+    return [first, *rungs(first * REDUCTION, last)] if first <= last else []
+
+
+def progress_of(trial: TrialRecord) -> Progress:
+    return _decode(trial.progress or "{}")
+
+
+@functools.lru_cache(maxsize=2**15)  # each decision looks at every trial, and few have changed
+def _decode(text: str) -> Progress:
+    return msgspec.json.decode(text, type=Progress)
