@@ -59,7 +59,7 @@ def test_the_published_schema_is_current_and_takes_the_manuals_files(load):
 
 
 def test_every_option_is_taken_or_refused_by_name(load):
-    assert set(Options.__annotations__) - set(schema.OPTIONS) == {"setup", "scheduler"}
+    assert set(Options.__annotations__) - set(schema.OPTIONS) == {"setup"}
     sweep = load(f"{PLAIN}gpus: 0.5\nn_jobs: 2\nenv: {{A: 1}}\ntrial_timeout: 1e3\nwhere:\n")
     assert sweep.options == {
         "total_trials": 3,
@@ -138,7 +138,11 @@ MISTAKES = [
     (PLAIN + "sampler: gp\nprocesses: 2", "a sweep with processes cannot load"),
     (PLAIN + "gpus: 1.5", "s.yaml:8:1: gpus: gpus=1.5 cannot be used"),
     (PLAIN + "setup: load", "setup: A sweep file cannot express this option"),
-    (PLAIN + "scheduler: pbt", "scheduler: A sweep file cannot express this option"),
+    (PLAIN + "setup: load", "setup: A sweep file cannot express this option"),
+    (PLAIN + "scheduler: pbt", 'scheduler: "pbt" cannot be used. The choices are: auto'),
+    (PLAIN + "scheduler: {name: auto, total_step: 9}", "Did you mean 'total_steps'"),
+    (PLAIN + "scheduler: {name: auto, total_steps: 9, max_steps: 10}", "cannot finish one trial"),
+    (PLAIN + "scheduler: auto\npruner: asha", "scheduler: This stops poor trials, and so does the pruner"),
     (PLAIN + "total_trials: 9", "Keep one of them"),
     (PLAIN + "run_cap: 9", "run_cap: This says what 'trials' says too"),
     (PLAIN + "early_terminate: {type: hyperband, max_iter: 27}", "max_iter with s"),

@@ -8,6 +8,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
 
 from tunequeue.errors import TrialError
 from tunequeue.sweep import boot
@@ -81,6 +84,21 @@ class Child:
         self._signal_group(signal.SIGTERM)
         while self._open and time.monotonic() < deadline:
             yield self._read(_POLL_SECONDS)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        self._signal_group(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal_group(signal.SIGCONT)
+
+    def files_being_written(self) -> Iterator[Path]:
+        """Those that the program or its children have open to write anew. A log is appended to."""
+        with contextlib.suppress(psutil.Error):
+            for process in [program := psutil.Process(self.process.pid), *program.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    yield from (Path(file.path) for file in process.open_files() if file.mode in ("w", "r+"))
 
     def _read(self, seconds: float) -> bytes:
         """What comes is copied to the trial's log."""

@@ -105,6 +105,8 @@ def _sweep(given: Any, path: Path, document: Document) -> Sweep:
             raise Mistake((min(both),), "This counts trials, and so does 'trials'. Keep one of them.")
         options["total_trials"] = data["trials"]
     sampler, pruner = strategies.build(data)
+    if data.get("scheduler"):
+        options["scheduler"] = strategies.scheduler(data, sampler, pruner)
     grid = isinstance(sampler, BruteForceSampler)
     space = parameters.Reader(grid, notes).space(data["parameters"])
     if tool == "nni" and list(space.members) == [nni.BATCH]:
@@ -117,7 +119,7 @@ def _sweep(given: Any, path: Path, document: Document) -> Sweep:
     if not tool and command.unplaced(space.members):
         tool = "wandb"  # NNI's programs come with NNI's search spaces
     start = [_start(point, space, ("start", n)) for n, point in enumerate(data.get("start", []))]
-    if not grid and not options.keys() & _ENDINGS:
+    if not (grid or options.keys() & _ENDINGS or ("scheduler" in options and options["scheduler"].total_steps)):
         notes.append(Mistake((), "With no number of trials, this sweep goes on until it is stopped."))
     return Sweep(
         name=str(data.get("name", path.stem)),
@@ -139,6 +141,7 @@ def _sweep(given: Any, path: Path, document: Document) -> Sweep:
 
 def _options(data: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in data.items() if name in schema.OPTIONS and value is not None}
+    options.pop("scheduler", None)  # which a file spells in its own way
     try:
         check_options(options)
     except OptionError as error:

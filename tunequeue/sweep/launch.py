@@ -80,6 +80,7 @@ def arguments(sweep: Sweep) -> dict[str, Any]:
         log=tuple(sweep.log),
         repeats=tuple(sweep.repeats),
         tool=sweep.tool,
+        scheduled="scheduler" in sweep.options,
     )
     include = sweep.options.get("include", [])
     include = [include] if isinstance(include, str) else include

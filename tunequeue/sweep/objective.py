@@ -20,6 +20,7 @@ from tunequeue.sweep.command import Command, Surroundings
 from tunequeue.sweep.curve import Point, Restart
 from tunequeue.sweep.listener import Listener
 from tunequeue.sweep.metric import Metric
+from tunequeue.sweep.pausing import SaveWatcher, mark_saved
 from tunequeue.sweep.printed import Output
 from tunequeue.sweep.program import Program
 from tunequeue.sweep.record import Record, last_save, set_aside
@@ -50,6 +51,7 @@ class Objective:
     log: tuple[Metric, ...] = ()
     repeats: tuple[Values, ...] = ({},)  # what is added to the values, for each run of the command
     tool: str = ""  # "wandb" or "nni", if the program expects that one's agent
+    scheduled: bool = False
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
@@ -114,6 +116,7 @@ class _Leader(_Rank):
             goes_on = False
         except optuna.TrialPruned:
             goes_on = False
+            self.reporter.mark_pruned()
             raise
         except TrialError as error:
             goes_on = classify_error([str(error)], on_gpu=True) != "error"
@@ -132,6 +135,10 @@ class _Leader(_Rank):
         left = objective.repeats[len(results) :]
         saved_at = last_save(self.directory(left[0])) if left else None
         self._publish(len(results), saved_at is not None)
+        # Between repeats there is nothing to lose. Within one, pausing needs a program that resumes.
+        self.may_pause = objective.scheduled and (bool(objective.repeats[0]) or objective.command.resume is not None)
+        if self.may_pause and context.load_checkpoint() and not (results or self.record.events):
+            self.reporter.start_over()
         for count in range(1, len(results) + 1):
             self._report_mean(count, new=False)
         for repeat in left:
@@ -141,6 +148,8 @@ class _Leader(_Rank):
                 raise TrialError(f"With {assignments(repeat)}: {error}" if repeat else str(error)) from None
             saved_at = None
             self._report_mean(len(results), new=True)
+            if self.may_pause and len(results) < len(objective.repeats):
+                mark_saved()
         means = [statistics.mean(result[metric.name] for result in results) for metric in objective.metrics]
         return means or [0.0]
 
@@ -174,14 +183,19 @@ class _Leader(_Rank):
             saves_elsewhere = command.resume == [] and not command.asks_for("trial_dir") and saved_at is None
             listener.restart(Restart(math.inf if saves_elsewhere else saved_at, command.resume is not None))
         with self.start(repeat, saved_at is not None, channel) as child:
+            saves = SaveWatcher(child, self.current.directory if command.asks_for("trial_dir") else None)
             try:
                 for data in child.output():
                     listener.feed(data)
                     self._pass_on(listener, repeat, over=False)
+                    if self.may_pause and not repeat and child.process.returncode is None:
+                        saves.look(self.reporter.newest)
                 listener.close()
                 if not child.process.returncode:
                     self._pass_on(listener, repeat, over=True)
-            except (optuna.TrialPruned, Preempted):
+            except (optuna.TrialPruned, Preempted) as reason:
+                if isinstance(reason, optuna.TrialPruned):
+                    self.reporter.mark_pruned()  # before the programs of other ranks break
                 for data in child.stop(objective.grace):
                     listener.feed(data)  # for the record, as the trial may go on
                 raise

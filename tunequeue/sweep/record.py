@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,18 @@ _NO_SAVES = (
 _CLOCK_TICK = 0.01  # a file's time may lag the clock by this much
 
 
-def last_save(folder: Path) -> float | None:
+def is_save(name: str) -> bool:
+    return not any(fnmatch.fnmatch(name, pattern) for pattern in _NO_SAVES)
+
+
+def last_save(folder: Path, counts: Callable[[str], bool] = is_save) -> float | None:
     """When the program last wrote something into `folder` that it might resume from."""
-
-    def counts(name: str) -> bool:
-        return not any(fnmatch.fnmatch(name, pattern) for pattern in _NO_SAVES)
-
     times = []
     for parent, folders, files in os.walk(folder):
         folders[:] = filter(counts, folders)
-        times += [os.lstat(os.path.join(parent, name)).st_mtime + _CLOCK_TICK for name in filter(counts, files)]
+        for name in filter(counts, files):
+            with contextlib.suppress(FileNotFoundError):  # a running program has renamed it
+                times.append(os.lstat(os.path.join(parent, name)).st_mtime + _CLOCK_TICK)
     return max(times, default=None)
 
 

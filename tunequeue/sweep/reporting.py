@@ -28,6 +28,7 @@ class Reporter:
     def __init__(self, trial: optuna.Trial, pruned_by: str | None) -> None:
         self._trial, self._pruned_by = trial, pruned_by
         self._standing = self._reported = private.last_report(trial)[0]  # reports up to a checkpoint stand
+        self.newest: int | None = None  # the step of this attempt's last new report
         self._learnt = trial.study.user_attrs
         self._said: set[str] = set()
         self._unsaid: list[tuple[str, str, float]] = []  # each with its topic and its time
@@ -79,11 +80,23 @@ class Reporter:
         elif point.step > self._standing:
             if point.step <= self._reported:
                 private.hide_reports_after(self._trial, point.step - 1)
+            self._reported, self.newest = point.step, point.step if point.new else self.newest
             self._trial.report(point.value, point.step)
-            self._reported = point.step
             if point.new and may_prune and self._trial.should_prune():
-                self._trial.set_user_attr(PRUNED_ATTRIBUTE, point.step)
                 raise optuna.TrialPruned
+
+    def mark_pruned(self) -> None:
+        self._trial.set_user_attr(PRUNED_ATTRIBUTE, self._reported)
+
+    def start_over(self) -> None:
+        """The program's saves are not here, so the reports up to the trial's checkpoint will be made again."""
+        if self._standing >= 0:
+            self._standing = -1
+            self.note(
+                "restart",
+                f"Trial {self._trial.number} was paused, and starts over as this host does not have its folder. "
+                "Run the sweep in a folder that all hosts share, or remove `resume` to stop trials instead.",
+            )
 
     def check(self, sources: Sources, is_objective: bool, over: bool) -> None:
         """Say where a metric comes from. An objective that can be read in two ways fails the trial."""

@@ -46,8 +46,10 @@ _SEED = {"seed": _whole(0)}
 _MODEL = {**_SEED, "n_startup_trials": _whole(0)}
 _TPE = {**_MODEL, "n_ei_candidates": _whole(1), "multivariate": _SWITCH, "group": _SWITCH, "constant_liar": _SWITCH}
 
+_AUTO = dict.fromkeys(["max_steps", "total_steps", "min_steps"], _whole(1))
 SAMPLERS: dict[str, Schema] = {
     "tpe": _TPE,
+    "curve": _SEED,
     "random": _SEED,
     "grid": _SEED,
     "qmc": {**_SEED, "qmc_type": {"enum": ["sobol", "halton"]}, "scramble": _SWITCH},
@@ -217,10 +219,14 @@ _TOP = {
         "type": ["object", "string"],
         **_PARAMETERS,
     },
-    "sampler": {"description": "A name, or a name with Optuna's arguments. Default: tpe.", **_strategy(SAMPLERS)},
+    "sampler": {
+        "description": "A name, or a name with Optuna's arguments. Default: tpe, or curve under a scheduler.",
+        **_strategy(SAMPLERS),
+    },
     "pruner": {"description": "A name, or a name with Optuna's arguments. Default: none.", **_strategy(PRUNERS)},
     "grace": {"description": "Seconds from SIGTERM to SIGKILL for a pruned program.", **_NUMBER, "minimum": 0},
     **{name: {"description": "As in study.optimize.", "type": [*kinds, "null"]} for name, kinds in OPTIONS.items()},
+    "scheduler": {"description": "auto, or that name with its settings.", **_strategy({"auto": _AUTO})},
     "program": {"description": "W&B: the training script.", **_TEXT},
     "method": {"description": "W&B: the sampler.", "enum": ["grid", "random", "bayes"]},
     "run_cap": {"description": "W&B: the same as trials.", **_whole(0)},

@@ -9,6 +9,9 @@ from typing import Any
 from optuna import Study, pruners, samplers
 from optuna.trial import FrozenTrial
 
+from tunequeue.errors import OptionError
+from tunequeue.optuna_ext.curve_sampler.sampler import CurveSampler
+from tunequeue.schedulers.auto.scheduler import Auto
 from tunequeue.sweep.document import Mistake
 from tunequeue.sweep.schema import PRUNERS, SAMPLERS
 
@@ -28,6 +31,7 @@ def counts_in_steps(pruner: pruners.BasePruner) -> bool:
 
 _MAKERS: dict[str, Callable[..., Any]] = {
     "tpe": samplers.TPESampler,
+    "curve": CurveSampler,
     "random": samplers.RandomSampler,
     "grid": samplers.BruteForceSampler,  # unlike GridSampler, it follows nested choices
     "qmc": functools.partial(samplers.QMCSampler, warn_independent_sampling=False),
@@ -53,7 +57,18 @@ def build(data: dict[str, Any]) -> tuple[samplers.BaseSampler, pruners.BasePrune
         # Ranks that have imported torch start a process group of their own, on the program's port.
         raise Mistake(("sampler",), "gp needs torch, which a sweep with processes cannot load. Use tpe.")
     seed = {} if data.get("seed") is None else {"seed": int(data["seed"]) % 2**32}
-    return _make("sampler", **{"name": "tpe", **seed, **sampler}), _make("pruner", **{"name": "none", **pruner})
+    usual = "curve" if data.get("scheduler") else "tpe"
+    return _make("sampler", **{"name": usual, **seed, **sampler}), _make("pruner", **{"name": "none", **pruner})
+
+
+def scheduler(data: dict[str, Any], sampler: samplers.BaseSampler, pruner: pruners.BasePruner) -> Auto:
+    if not isinstance(pruner, pruners.NopPruner):
+        raise Mistake(("scheduler",), "This stops poor trials, and so does the pruner. Keep one of them.")
+    steps = {key: int(value) for key, value in _spelt_out(data["scheduler"]).items() if key != "name"}
+    try:
+        return Auto(**steps, sampler=sampler)
+    except OptionError as error:
+        raise Mistake(("scheduler",), str(error)) from None
 
 
 def _spelt_out(entry: str | dict[str, Any] | None) -> dict[str, Any]:

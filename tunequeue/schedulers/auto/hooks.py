@@ -18,7 +18,10 @@ from tunequeue.schedulers.hooks import TrialHooks
 from tunequeue.schedulers.interface import Scheduler
 
 _UNSAVED_STEPS = 10  # an objective that loads is given this long to show that it also saves
-_HOW_TO_SAVE = "Begin it with tunequeue.load_checkpoint(), and call tunequeue.save_checkpoint(...) after each report."
+_HOW_TO_SAVE = (
+    "Begin it with tunequeue.load_checkpoint(), and call tunequeue.save_checkpoint(...) after each report. "
+    "In a sweep file, have the program save in {trial_dir}, and add `resume`."
+)
 
 
 class AutoHooks(TrialHooks):
