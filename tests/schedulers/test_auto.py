@@ -44,6 +44,8 @@ def check_best_is_complete(study, steps=12):
 
 def test_trials_pause_and_go_on_within_the_studys_budget(pool, board, capsys):
     study = pool.study(direction="maximize")
+    for x in (0.9, 0.8, 0.7, 0):  # the best comes early enough to be finished, whatever is drawn after it
+        study.enqueue_trial({"x": x})
     study.optimize(learner(board, sign=-1), scheduler=Auto(total_steps=60), n_jobs=2)
     check_best_is_complete(study)
     steps = trained(board)
@@ -157,7 +159,7 @@ def held_at_trial(board, number):
 @pytest.mark.slow
 def test_status_shows_the_paused_and_a_second_run_takes_them_up(pool, board):
     study = pool.study()
-    for x in (0.1, 0.2, 0.3, 0.4, 0.5):
+    for x in (0, 0.2, 0.3, 0.4, 0.5):
         study.enqueue_trial({"x": x})
     objective, scheduler = learner(board, hook=held_at_trial(board, 4)), Auto(12, 80)
     study.submit(objective, scheduler=scheduler, n_jobs=1, timeout=3600)

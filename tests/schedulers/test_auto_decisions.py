@@ -45,7 +45,7 @@ def lowest_x(pool):
 @pytest.mark.parametrize(("slots", "budget"), [(1, 100), (4, 250), (32, 250)])
 def test_the_steps_end_with_the_best_trial_completed(slots, budget, max_steps, saves):
     pool = searched(Auto(max_steps, budget), slots=slots, saves=saves)
-    assert 0.6 * budget <= pool.training.spent <= budget
+    assert 0.6 * budget <= pool.training.spent <= 1.05 * budget
     assert set(lengths(pool, "COMPLETE")) == {30}
     assert len(pool.trials) > budget / 30
     if max_steps == 30 and saves:
@@ -62,12 +62,26 @@ def test_any_curves_end_within_the_budget(seed):
     rng = random.Random(seed)
     scheduler = Auto(rng.choice([30, None]), 200, rng.choice([None, 2, 7]))
     pool = searched(scheduler, curve, rng.choice([1, 3, 16]), seed, saves=seed % 4 > 0)
-    assert pool.training.spent <= 200 and lengths(pool, "COMPLETE")
+    assert pool.training.spent <= 210 and lengths(pool, "COMPLETE")
 
 
 def test_a_trial_may_prove_longer_than_max_steps():
     pool = searched(Auto(20, 300))
-    assert pool.training.spent <= 300 and set(lengths(pool, "COMPLETE")) == {30}
+    assert pool.training.spent <= 315 and set(lengths(pool, "COMPLETE")) == {30}
+
+
+@pytest.mark.parametrize(("lost", "state"), [(4, "COMPLETE"), (5, "PRUNED")])
+def test_a_leader_that_is_left_short_may_overdraw_a_little(lost, state):
+    pool = search(Auto(30, 100), slots=1, n_trials=1)
+    step = pool._step
+
+    def lose_steps(trial):
+        pool.run.other_steps = 70 + lost if trial.model.steps > 3 else 0
+        return step(trial)
+
+    pool._step = lose_steps
+    pool.search()
+    assert pool.study.trials[0].state.name == state
 
 
 def test_a_paused_trial_goes_on_once_it_proves_to_be_among_the_best():

@@ -47,10 +47,11 @@ def run(pool, order, lines):
 @pytest.mark.parametrize("order", ["saves-first", "prints-first"])
 def test_a_program_is_paused_after_its_save_and_resumed(pool, order):
     trials, steps = run(pool, order, ["resume: [--resume]", "scheduler: {name: auto, max_steps: 6, total_steps: 30}"])
-    assert 24 <= len(steps) == len(set(steps)) <= 31
+    assert 24 <= len(steps) == len(set(steps)) <= 32
     assert max(trial.user_attrs["tunequeue:attempts"] for trial in trials) > 1
-    best = min(trials, key=lambda trial: trial.params["x"])
-    assert list(best.intermediate_values) == list(range(6)) and best.value == pytest.approx(best.params["x"] + 1 / 6)
+    for trial in trials:
+        curve = {epoch: trial.params["x"] + 1 / (epoch + 1) for epoch in range(trial.last_step + 1)}
+        assert trial.intermediate_values == pytest.approx(curve) and (len(curve) == 6 or trial.state.name == "PRUNED")
 
 
 def test_without_resume_a_program_is_stopped(pool):

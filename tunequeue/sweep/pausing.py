@@ -8,6 +8,7 @@ from tunequeue.sweep.child import Child
 from tunequeue.sweep.record import is_save, last_save
 from tunequeue.trial import context
 
+_FIRST_SAVE_SECONDS = 0.5
 _SETTLE_SECONDS = 0.25  # from a report to its save, and between the files of one save
 # These are written at each step, or kept open, whether the program saves or not. Where in doubt, it is not paused.
 _LOGS = ("*log*.txt", "*log*.json", "*.csv", "*.tsv", "*.jsonl", "*.out", "metrics.*", "history.*", "results.*")
@@ -40,7 +41,9 @@ class SaveWatcher:
             now = time.time()
             seconds = now - self._reported_at
             # Before its first report, a program also writes its settings and the like.
-            self._saves_count_from = now - seconds / (10 if self._step is None else 2)
+            self._saves_count_from = now - (
+                min(seconds / 2, _FIRST_SAVE_SECONDS) if self._step is None else seconds / 2
+            )
             self._settle_seconds = min(seconds / 10, _SETTLE_SECONDS)
             self._step, self._reported_at, self._is_awaited = step, now, True
         if self._is_awaited and self._has_saved():

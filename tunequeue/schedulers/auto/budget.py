@@ -9,6 +9,7 @@ from tunequeue.schedulers.auto.progress import REDUCTION, Progress
 from tunequeue.schedulers.interface import View
 
 _RESERVE = 2.5  # full trials' worth of steps, which are kept for finishing the leaders
+_OVERDRAFT = 0.04  # of the budget, for a leader that is left short as other trials have run past their pauses
 _TIME_MARGIN = 1.1
 
 
@@ -34,6 +35,7 @@ class Budget:
         granted = sum(map(self._granted, view.trials.values())) + max(unclaimed, 0) * self._stride
         available = self._total - run.other_steps - sum(p.repeated for p in progress.values())
         self.steps = available - granted
+        self.overdraft = int((total_steps or 0) * _OVERDRAFT)
         self.untrained = max(available - sum(p.steps for p in progress.values()), 0)
 
         self.seconds = math.inf if run.deadline is None else run.deadline - view.now

@@ -120,9 +120,17 @@ class Plan:
 
     def _last_chance(self, ranked: list[TrialRecord]) -> list[TrialRecord]:
         """The steps that are left cannot see a trial of full length through. They may do for a shorter one."""
-        left, shortest = self._budget.steps, min(self._budget.lengths, default=0)
-        short_of_steps = [trial for trial in ranked if 0 < left < self._budget.cost(trial)]
-        return [trial for trial in short_of_steps if shortest - self._steps(trial) <= left][:1]
+        budget = self._budget
+        short_of_steps = [trial for trial in ranked if budget.steps < budget.cost(trial)]
+        if leaders := [trial for trial in short_of_steps if self._may_overdraw(trial)]:
+            return leaders[:1]
+        shortest = min(budget.lengths, default=0)
+        return [trial for trial in short_of_steps if max(shortest - self._steps(trial), 1) <= budget.steps][:1]
+
+    def _may_overdraw(self, trial: TrialRecord) -> bool:
+        place = self.ladder.places.get(trial.number)
+        leads = bool(place and place.rank == 0 and [place.rung] == self.ladder.rungs[-1:])
+        return leads and self._budget.cost(trial) <= self._budget.steps + self._budget.overdraft
 
     def _seat(self, chosen: list[TrialRecord], idle_slots: int) -> tuple[list[TrialRecord], int]:
         """Those of the chosen that go on now, and the slots that stay idle. A trial that has just paused has a slot."""
@@ -140,7 +148,7 @@ class Plan:
         """Its next rung. After the last it pauses only if it proves longer than was thought, or the steps run out."""
         steps = self._steps(trial)
         until = self.ladder.next_rung(steps) or self._budget.length + 1
-        if (excess := self._budget.cost(trial, until) - self._budget.steps) > 0:
+        if (excess := self._budget.cost(trial, until) - self._budget.steps) > 0 and not self._may_overdraw(trial):
             return max(min(until, self._budget.length) - int(excess), steps + 1)
         return until
 
