@@ -12,6 +12,8 @@ from tunequeue.trial.context import FoldersDeleted
 from tunequeue.trial.runtime import RunRuntime
 from tunequeue.util.text import storable
 
+_NOT_THE_USERS = {"tunequeue", "ruamel", "fsspec", *sys.stdlib_module_names}  # we write through these two libraries
+
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
     if error is not None and id(error) not in seen:
@@ -51,7 +53,7 @@ def _is_our_write_to_a_full_disk(error: BaseException) -> bool:
     if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
         return False
     modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return {module.partition(".")[0] for module in modules} <= {"tunequeue", *sys.stdlib_module_names}
+    return {module.partition(".")[0] for module in modules} <= _NOT_THE_USERS
 
 
 def _classify(error: BaseException, on_gpu: bool) -> EndingKind:

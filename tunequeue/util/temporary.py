@@ -17,8 +17,10 @@ def make_private(folder: Path) -> None:
     """Make it, or make it again. Once it has been deleted, anyone may have taken its name."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o077 or not stat.S_ISDIR(status.st_mode):
+    if status.st_uid != os.getuid() or status.st_mode & stat.S_IWOTH or not stat.S_ISDIR(status.st_mode):
         raise PermissionError(f"{folder} is not private to this user")
+    if status.st_mode & 0o077:  # a trial has made it again in passing, as the parent of a folder of its own
+        folder.chmod(0o700)
 
 
 def hold(folder: Path) -> int:
