@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 PYTEST = $(VENV)/bin/python -m pytest -n 3
 
-.PHONY: demo test test-slow test-all lint test-gpu
+.PHONY: demo test test-slow test-all test-oldest test-cuda-build lint test-gpu
 
 demo: $(VENV)/demo
 	$(VENV)/bin/python examples/digits.py
@@ -25,6 +25,20 @@ lint: $(VENV)/dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+# With the oldest version of each library that pyproject.toml allows.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)/oldest
+	$(VENV)/oldest/bin/python tests/oldest.py > $(VENV)/oldest/constraints.txt
+	$(VENV)/oldest/bin/python -m pip install --quiet -c $(VENV)/oldest/constraints.txt "$(TORCH)" --editable ".[test,lightning]" scikit-learn
+	$(VENV)/oldest/bin/python -m pytest -n 3 -m "not slow" tests/sweep/test_sweep_files.py tests/cli tests/client tests/store tests/worker
+	$(VENV)/oldest/bin/python -m pytest -n 2 tests/frameworks/test_frameworks.py -k lightning
+
+# A CUDA build of torch imports without a GPU, and its own calls then reach the stand-in for NVML. It takes 6 GB.
+test-cuda-build:
+	$(PYTHON) -m venv $(VENV)/cuda
+	$(VENV)/cuda/bin/python -m pip install --quiet torch==2.14.1 --editable ".[test]"
+	$(VENV)/cuda/bin/python -m pytest -n 2 tests/worker -k gpus
+
 # On a host with an idle NVIDIA GPU.
 test-gpu: $(VENV)/dev
 	$(VENV)/bin/python -m pytest -m gpu
@@ -35,6 +49,8 @@ $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/demo $(VENV)/dev: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/python -m pip install --quiet --editable .
+	build=$$($(VENV)/bin/python -m tunequeue.cli.torch_build) && $(VENV)/bin/python -m pip install --quiet "$(TORCH)" $$build
 	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" --editable ".[$(@F)]"
 	touch $@
 

@@ -7,6 +7,7 @@ x-client: &client
     dockerfile: workers/Dockerfile
     args:
       PYTHON_VERSION: ${TUNEQUEUE_PYTHON:-3.11}
+      TORCH_BUILD: ${TUNEQUEUE_TORCH_BUILD:-cu126}
   init: true
   restart: unless-stopped
   depends_on:

@@ -1,5 +1,6 @@
 """Lightning in a trial: `Trainer(callbacks=[tunequeue.lightning.Callback(trial, "val_loss")])`."""
 
+import inspect
 import os
 import signal
 import threading
@@ -21,6 +22,8 @@ from tunequeue.torch import _settings
 
 __all__ = ["Callback"]
 _FILE = "lightning.ckpt"
+# From Lightning 2.6 on, a checkpoint loads only tensors unless it is told otherwise. Earlier ones lack the argument.
+_ALL_OBJECTS = {"weights_only": False} if "weights_only" in inspect.signature(pl.Trainer.fit).parameters else {}
 
 
 class Callback(frameworks.Monitoring, pl.Callback):
@@ -50,7 +53,7 @@ class Callback(frameworks.Monitoring, pl.Callback):
         theirs, notes.settings = notes.settings, _settings.capture(*optimizing)
         if folder:
             # `fit` has chosen its ckpt_path before any callback is heard.
-            trainer._checkpoint_connector.restore(folder / _FILE, weights_only=False)
+            trainer._checkpoint_connector.restore(folder / _FILE, **_ALL_OBJECTS)
             _settings.impose(*optimizing, theirs, notes.settings)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

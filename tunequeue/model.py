@@ -151,6 +151,7 @@ class RunRecord(Record, kw_only=True):
     other_steps: int = 0  # reported before it began, by the study's trials that its kind of scheduler did not have
     gpus: GpuRequest | None = None
     gpu_memory_mib: int = 0
+    gpu_ids: Literal["", "uuid", "index"] = ""  # left out: UUIDs, until a library trips on one
     processes: int = 1
     cpus: int | None = None
     where: dict[str, str] = {}
@@ -264,6 +265,9 @@ class Card(Record, kw_only=True):
     utilization: int | None = None
     exclusive: bool = False
     mig: bool = False
+    capability: int = 0  # as 86 for 8.6
+    driver: int = 0  # the newest CUDA that it runs, as 12060
+    starting: bool = False  # NVML has yet to answer for it, and may still
     fault: str = ""
     neighbour: str = ""
     away: bool = False  # another pool on the host holds its lock
@@ -293,6 +297,7 @@ class Track(Record):
     failed_at: int | None = None  # the reports of the last one that failed
     error: str = ""
     only_crashes: bool = False  # none of those that failed has raised
+    models: dict[str, str] = {}  # of card: why the run's code does not run on it, or "" if a trial has completed
 
 
 COMPLETED = 10**9

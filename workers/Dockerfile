@@ -7,12 +7,15 @@ ARG PYTHON_VERSION=3.11
 FROM python:${PYTHON_VERSION}
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+# GKE mounts the host's driver there, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 WORKDIR /src
 
 # A layer of their own, so that upgrading tunequeue does not download them again.
-# LICENSE is there so that COPY has a file even if there are no requirements.
-COPY LICENSE requirements*.txt ./
-RUN if [ -f requirements.txt ]; then pip install -r requirements.txt; else pip install torch scikit-learn; fi
+COPY LICENSE workers/install-requirements requirements*.txt ./
+# cu126 runs with drivers from 525, on cards from Maxwell to Hopper. Blackwell needs cu130, and with it driver 580.
+ARG TORCH_BUILD=cu126
+RUN sh install-requirements
 
 COPY pyproject.toml README.md ./
 COPY hydra_plugins hydra_plugins
@@ -25,4 +28,5 @@ ENV HOME=/home/tunequeue USER=tunequeue
 USER 1000
 WORKDIR /home/tunequeue
 
+HEALTHCHECK --interval=60s --timeout=60s CMD ["python", "-m", "tunequeue.worker.health"]
 CMD ["tunequeue", "worker"]

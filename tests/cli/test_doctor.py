@@ -69,6 +69,7 @@ def test_each_fault_of_a_redis_is_found(lab):
     lab.redis.client.config_set("maxmemory-policy", "noeviction", "maxmemory", 1)
     assert "is full. Raise its maxmemory" in troubles(checks.examine(lab.url, None))["redis"]
     lab.redis.client.config_set("requirepass", "x")
+    lab.redis.client.client_kill_filter(_type="normal")  # those that are connected stay logged in
     assert "--password-file" in troubles(checks.examine(lab.url, None))["redis"]
 
 

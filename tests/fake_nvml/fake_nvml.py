@@ -14,12 +14,16 @@ Each GPU is a folder DIR/<index>/ of one-line files, read at every call, so they
     pid_offset = N           pids are reported shifted by N (the host's pids, seen from a container)
     no_memory_info = 1       memory queries answer "not supported" (unified-memory machines)
     compute_mode = 3         exclusive-process mode
+    capability = N           its compute capability, as 70 for a V100; 86 if not set
+    unlisted_mib = N         memory that no listed process holds (Windows' own, under WSL2)
+    starting = 1             its handle does not come while this is set (no persistence mode)
     lost = 1                 the GPU has fallen off the bus
     hang = 1                 memory queries do not return while this is set
     mps/<pid>                like compute/, for a client of an MPS server
     mig = N                  the GPU is split into N MIG devices, which are the folders 100 * (index + 1) + 0..N-1
 
 DIR/init_error holds the code that nvmlInit returns, such as 18 for a driver that does not match its library.
+DIR/driver_cuda holds the newest CUDA that the driver runs, as 12040; 13000 if not set.
 
 Only NVML is faked: CUDA stays unavailable, unless `add_cuda` puts a driver with three calls beside it.
 A function missing from nvml.c raises FunctionNotFound.

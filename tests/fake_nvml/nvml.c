@@ -85,16 +85,18 @@ static int list_processes(void *handle, const char *kind, unsigned *count, Proce
 
 int nvmlInitWithFlags(unsigned flags) { (void)flags; return root() ? number(0, "../init_error", OK) : NO_DRIVER; }
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlInit(void) { return nvmlInitWithFlags(0); } /* the name by which torch calls it */
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { (void)code; return "fake NVML error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { snprintf(out, size, "580.00"); return OK; }
-int nvmlSystemGetCudaDriverVersion(int *out) { *out = 13000; return OK; }
+int nvmlSystemGetCudaDriverVersion(int *out) { *out = number(0, "../driver_cuda", 13000); return OK; }
 int nvmlSystemGetCudaDriverVersion_v2(int *out) { return nvmlSystemGetCudaDriverVersion(out); }
 int nvmlDeviceGetCount_v2(unsigned *out) { *out = gpu_count(); return OK; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **out) {
     if (index >= gpu_count()) return BAD_ARGUMENT;
     *out = (void *)(long)(index + 1);
+    while (number(index, "starting", 0)) usleep(20000);
     REQUIRE_PRESENT(*out);
     return OK;
 }
@@ -111,7 +113,11 @@ int nvmlDeviceGetMinorNumber(void *h, unsigned *out) { return nvmlDeviceGetIndex
 int nvmlDeviceGetUUID(void *h, char *out, unsigned size) { return line(INDEX(h), "uuid", out, size) ? OK : BAD_ARGUMENT; }
 int nvmlDeviceGetName(void *h, char *out, unsigned size) { return line(INDEX(h), "name", out, size) ? OK : BAD_ARGUMENT; }
 int nvmlDeviceGetComputeMode(void *h, unsigned *out) { *out = number(INDEX(h), "compute_mode", 0); return OK; }
-int nvmlDeviceGetCudaComputeCapability(void *h, int *major, int *minor) { (void)h; *major = 8; *minor = 6; return OK; }
+int nvmlDeviceGetCudaComputeCapability(void *h, int *major, int *minor) {
+    long capability = number(INDEX(h), "capability", 86);
+    *major = capability / 10, *minor = capability % 10;
+    return OK;
+}
 int nvmlDeviceGetMaxMigDeviceCount(void *h, unsigned *out) { *out = number(INDEX(h), "mig", 0) ? 7 : 0; return OK; }
 int nvmlDeviceGetTemperature(void) { return NOT_SUPPORTED; }
 int nvmlDeviceGetPowerUsage(void) { return NOT_SUPPORTED; }
@@ -150,7 +156,7 @@ int nvmlDeviceGetMemoryInfo(void *h, Memory *out) {
     unsigned count = processes(gpu, "compute", all);
     count += processes(gpu, "graphics", all + count);
     count += processes(gpu, "mps", all + count);
-    u64 total = number(gpu, "memory_mib", 0) * MIB, used = 0;
+    u64 total = number(gpu, "memory_mib", 0) * MIB, used = number(gpu, "unlisted_mib", 0) * MIB;
     for (unsigned i = 0; i < count; i++) used += all[i].used;
     if (used > total) used = total;
     *out = (Memory){total, total - used, used};

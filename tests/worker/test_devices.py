@@ -17,7 +17,7 @@ from tunequeue.policy.devices import (
     held_mib,
     visible_devices,
 )
-from tunequeue.policy.outcomes import classify_error
+from tunequeue.policy.error_texts import classify_error
 from tunequeue.worker import host
 
 CARDS = [

@@ -12,7 +12,8 @@ from lab import can, outcomes, states
 
 import tunequeue
 from tunequeue.model import Attempt, TrialRecord
-from tunequeue.policy.outcomes import Circumstances, Ending, classify_error, judge
+from tunequeue.policy.error_texts import classify_error
+from tunequeue.policy.outcomes import Circumstances, Ending, judge
 from tunequeue.worker.limits import Limits
 from tunequeue.worker.threads import Threads
 

@@ -22,6 +22,7 @@ from tunequeue.local import pool as local_pool
 from tunequeue.model import Card, Worker
 from tunequeue.store import ops
 from tunequeue.store.client import Store, open_client
+from tunequeue.sweep.boot.gpus import how_to_mend
 from tunequeue.util.text import count, gib
 from tunequeue.version import library_versions
 from tunequeue.worker.config import Config
@@ -45,7 +46,7 @@ class Finding(NamedTuple):
     """With a warning the pool works, at some risk. With a problem, part of it does not."""
 
     check: str
-    level: Literal["ok", "warning", "problem"]
+    level: Literal["ok", "warning", "problem", "skipped"]
     found: str
     mend: str | None = None
 
@@ -139,7 +140,7 @@ def _this_machine(versions: Mapping[str, str]) -> Iterator[Finding]:
         yield Finding("driver", "ok", f"{_driver()}, with {count(len(gpus.cards), 'GPU')}.")
     yield from (_judge_card(f"GPU {card.label}", card) for card in gpus.cards)
 
-    idle = [card.uuid for card in gpus.cards if not card.fault and not card.neighbour]
+    idle = [card for card in gpus.cards if not card.fault and not card.neighbour]
     if "torch" not in versions:
         yield Finding("torch", "ok", "It is not installed. Only objectives that use it need it.")
     elif not idle:
@@ -166,9 +167,9 @@ def _judge_card(check: str, card: Card) -> Finding:
     return Finding(check, "ok", f"{about}, idle.")
 
 
-def _try_torch(version: str, uuids: list[str]) -> Finding:
+def _try_torch(version: str, cards: list[Card]) -> Finding:
     """By computing: `is_available` is true also where the build has no code for the card."""
-    mend = "Install a build of torch for this driver's CUDA and these GPUs: see pytorch.org/get-started."
+    mend, uuids = how_to_mend(cards[0].driver, [card.capability for card in cards]), [card.uuid for card in cards]
     command, env = [sys.executable, "-P", "-c", _TORCH_PROBE], {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}
     try:
         done = subprocess.run(command, env=env, capture_output=True, errors="replace", timeout=_TORCH_SECONDS)

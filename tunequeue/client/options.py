@@ -72,6 +72,12 @@ def _scheduler(value: Any) -> Scheduler:
     raise _Expected('"auto", a tunequeue.Auto(...) or a tunequeue.PBT(population, interval, max_steps)')
 
 
+def _gpu_ids(value: Any) -> str:
+    if not (isinstance(value, str) and value in ("uuid", "index")):
+        raise _Expected('"uuid" or "index"')
+    return value
+
+
 def _memory_mib(value: Any) -> int:
     match = _MEMORY.fullmatch(value) if isinstance(value, str) else None
     size = 0.0
@@ -136,6 +142,7 @@ class Options(TypedDict, total=False):
     scheduler: Annotated[Scheduler | Literal["auto"] | None, _scheduler]
     gpus: Annotated[float | Literal["auto"] | None, _gpus]
     gpu_memory: Annotated[str | None, _memory_mib]
+    gpu_ids: Annotated[Literal["uuid", "index"] | None, _gpu_ids]
     processes: Annotated[int, _whole(1, 1024)]
     cpus: Annotated[int | None, _whole(1, 4096)]
     where: Annotated[Mapping[str, str] | None, _texts]

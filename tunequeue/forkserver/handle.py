@@ -126,14 +126,14 @@ class ForkServerHandle:
         self.owes_answer = False
         return self.failure
 
-    def fork(self) -> TrialProcess:
+    def fork(self, gpus: list[str]) -> TrialProcess:
         (ours, theirs), (reader, writer) = socket.socketpair(), os.pipe()
         trial = TrialProcess(self, ours, reader)
         self._forking.append(trial)
         unsent = [name for name, sent in self._late_imports.items() if not sent]
         self._late_imports.update(dict.fromkeys(unsent, True))
         with theirs:
-            self._channel.send(protocol.Fork(unsent), [theirs.fileno(), writer])
+            self._channel.send(protocol.Fork(unsent, gpus), [theirs.fileno(), writer])
         os.close(writer)
         return trial
 

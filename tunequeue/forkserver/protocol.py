@@ -4,7 +4,7 @@ import signal
 
 import msgspec
 
-from tunequeue.model import Attempt, RunRecord
+from tunequeue.model import Attempt, Card, RunRecord
 from tunequeue.policy.outcomes import Ending
 from tunequeue.util.channel import MessageChannel
 
@@ -35,6 +35,8 @@ class Assignment(_Message):
     spec: PrepareRun
     attempt: Attempt
     memory_fraction: float
+    cards: list[Card]
+    gpu_names: list[str]  # for CUDA_VISIBLE_DEVICES
 
 
 class Loading(_Message):
@@ -51,6 +53,7 @@ class Fork(_Message):
     """Worker to fork server. The new process's socket and output come with it."""
 
     late_imports: list[str]
+    gpus: list[str]  # as in PrepareRun, by the names that the run now gives them
 
 
 class Forked(_Message):

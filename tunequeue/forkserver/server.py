@@ -47,7 +47,7 @@ class _ForkServer:
                 descriptors: list[int] = []
                 if not isinstance(request := self._channel.receive(descriptors=descriptors), Fork):
                     return
-                self._import_late(request.late_imports)
+                self._catch_up(request)
                 self._fork(*descriptors)
 
     def _settle(self) -> None:
@@ -57,10 +57,11 @@ class _ForkServer:
         self._runtime.keep_finalizers()
         self._channel.send(Ready(self._hazard))
 
-    def _import_late(self, names: list[str]) -> None:
-        before = len(sys.modules)
-        self._runtime.preload(names)
-        if len(sys.modules) > before:
+    def _catch_up(self, request: Fork) -> None:
+        before = len(sys.modules), self._runtime.spec.gpus
+        self._runtime.spec.gpus = request.gpus  # a library that has read other names is now a reason not to fork
+        self._runtime.preload(request.late_imports)
+        if (len(sys.modules), request.gpus) != before:
             self._settle()
 
     def _fork(self, descriptor: int, output: int) -> None:
@@ -135,6 +136,8 @@ def main() -> None:
     if not isinstance(spec, PrepareRun):
         return
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus)
+    if spec.run.gpu_ids == "index":
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
 
     def serve() -> NoReturn:
         assert runtime

@@ -48,12 +48,18 @@ def chosen_devices(setting: str, cards: list[Card], problem: str = "") -> list[C
     for entry in filter(None, map(str.strip, setting.split(","))):
         by_uuid = _named(entry, cards)
         matches = [card for card in cards if entry in (card.label, card.label.partition(".")[0])]
-        if not matches and len(by_uuid) != 1:
+        may_answer_later = entry.startswith("GPU-") and not by_uuid and any(card.fault for card in cards)
+        if not matches and len(by_uuid) != 1 and not may_answer_later:
             choices = ", ".join(f"{card.label} ({card.model})" for card in cards)
             advice = f"Choose from: {choices}." if cards else f"It sees no GPU: {problem or 'leave the flag out'}."
             raise OptionError(f"--devices names GPU {entry!r}, which this worker cannot see. {advice}")
         chosen.update(card.uuid for card in matches or by_uuid)
     return [card for card in cards if card.uuid in chosen]
+
+
+def gpu_names(cards: list[Card], gpu_ids: str) -> list[str]:
+    """The cards as CUDA_VISIBLE_DEVICES is to name them. A MIG device has no index."""
+    return [card.label if gpu_ids == "index" and not card.mig else card.uuid for card in cards]
 
 
 @dataclass
@@ -66,6 +72,8 @@ class Reading:
     graphics: dict[int, int] = field(default_factory=dict)
     exclusive: bool = False
     fault: str = ""
+    has_mps_clients: bool = False
+    under_windows: bool = False  # WSL2 counts the memory of Windows' programs, and lists none of them
 
 
 class ForeignUse(NamedTuple):
@@ -122,6 +130,6 @@ def foreign_use(
     if ours or reading.used_mib is None:
         return ForeignUse(foreign_mib=quiet_mib)
     hidden = reading.used_mib - quiet_mib
-    if hidden > max(_DESKTOP_MIB, card_mib / 20) and not reading.compute:
+    if hidden > max(_DESKTOP_MIB, card_mib / 20) and not (reading.compute or reading.under_windows):
         return ForeignUse(neighbour=f"a process that is hidden from here ({gib(hidden)})", foreign_mib=reading.used_mib)
     return ForeignUse(foreign_mib=reading.used_mib)

@@ -12,6 +12,7 @@ from tunequeue.policy import doubts
 from tunequeue.policy.packing import Evidence
 from tunequeue.util.text import count, gib
 
+CARDS_LABEL = "tunequeue:cards"  # with which `doctor` keeps its trials to idle cards
 _ROUNDING = 1e-6
 _LEAST_MIB = 256  # a process that uses CUDA holds about this much before its first tensor
 
@@ -109,6 +110,8 @@ def _is_model(wanted: str, model: str) -> bool:
 def has_labels(device: Device, where: dict[str, str]) -> bool:
     labels = {"host": device.worker.host, **device.worker.labels}
     cards = [device.card] if device.card else device.worker.cards
+    if CARDS_LABEL in where:
+        return device.card is not None and device.card.uuid in where[CARDS_LABEL].split(",")
     return all(
         labels.get(name) == wanted or (name == "gpu" and any(_is_model(wanted, card.model) for card in cards))
         for name, wanted in where.items()
@@ -127,6 +130,10 @@ def standing_obstacle(device: Device, request: Request) -> Obstacle | None:
     if card is None:
         if not cpu_slots(worker, run):
             return Obstacle(Severity.NEVER, f"{worker.name} has no CPU slots (--cpu-slots 0)")
+    elif card.fault and card.starting:
+        return Obstacle(Severity.OUTSIDE, f"{device.name} is set aside: {card.fault}, and may still be starting")
+    elif run.id in worker.tracks and (error := worker.tracks[run.id].models.get(card.model)):
+        return Obstacle(Severity.NEVER, f"its code does not run on the {card.model} of {worker.name}: {error}")
     elif card.fault:
         return Obstacle(Severity.NEVER, f"{device.name} is set aside: {card.fault}")
     elif card.memory_mib < run.gpu_memory_mib:

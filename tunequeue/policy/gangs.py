@@ -18,6 +18,7 @@ _ECHO = re.compile(
     r"|DistBackendError|DistStoreError|ncclRemoteError|NCCL communicator was aborted",
     re.IGNORECASE,
 )
+_NCCLS_OWN = re.compile(r"nccl(UnhandledCudaError|InvalidUsage|InvalidArgument)|shared memory segment")
 
 
 def arrangements(
@@ -93,7 +94,8 @@ def meeting_address(roster: list[RankInfo], nodes: int) -> str:
 
 
 def is_echo(ending: Ending) -> bool:
-    return _ECHO.search(ending.message) is not None
+    """Whether a rank's error only tells of another's end."""
+    return _ECHO.search(ending.message) is not None and not _NCCLS_OWN.search(ending.message)
 
 
 def weight(ending: Ending, rank: int) -> int:

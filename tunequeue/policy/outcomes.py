@@ -1,11 +1,11 @@
 """What becomes of a trial, given how its attempt ended."""
 
-import re
 from typing import Literal
 
 import msgspec
 
 from tunequeue.model import Attempt, Doubt, Need, Record, Result, TrialRecord
+from tunequeue.policy.error_texts import may_be_out_of_memory
 from tunequeue.util.text import storable
 
 MOST_LOSSES = 3
@@ -24,6 +24,8 @@ EndingKind = Literal[
     "gpu_fault",
     "starved",  # the host would not give it a process or a thread
     "disk_full",  # for a file of our own
+    "incompatible",  # the run's code does not run on that model of card, with that driver
+    "needs_indices",  # a library has tripped on a UUID in CUDA_VISIBLE_DEVICES
     "lost",  # with its worker or fork server, of which it may be the cause
     "declined",
     "unreachable_checkpoint",
@@ -32,45 +34,6 @@ EndingKind = Literal[
     "exhausted",  # these two come from a sampler that has no point to give, for good or for now
     "deferred",
 ]
-
-_OUT_OF_MEMORY = (
-    "cuda out of memory",  # PyTorch's allocator
-    "cuda error: out of memory",
-    "cuda_error_out_of_memory",
-    "cudaerrormemoryallocation",
-    "cublas_status_alloc_failed",
-    "cudnn_status_alloc_failed",
-    "cudnn_status_internal_error_device_allocation_failed",
-    "oom when allocating tensor",  # TensorFlow
-    "resourceexhaustederror: failed to allocate memory",
-    "failed to allocate memory [op:",
-    "failed to allocate memory\n\t [[",
-    "dst tensor is not initialized",
-    "out of memory while trying to allocate",  # JAX, and XLA within TensorFlow
-    "resource_exhausted: out of memory",
-    "resource_exhausted: failed to allocate",
-    "torch.outofmemoryerror",
-    "cuda.memory.outofmemoryerror",  # CuPy
-)
-_GPU_FAULTS = (
-    "cuda driver initialization failed",
-    "cuda unknown error",
-    "no cuda gpus are available",
-    "no cuda-capable device",
-    "busy or unavailable",
-    "driver version is insufficient",
-    "driver on your system is too old",
-    "found no nvidia driver",
-    "system has unsupported display driver",
-    "no kernel image is available",
-    "uncorrectable ecc error",
-    "fallen off the bus",
-)
-_STARVED = re.compile(
-    r"can't start new thread|thread creation failed|pthread_create failed|cannot fork"
-    r"|fork: (retry: )?(resource temporarily unavailable|cannot allocate memory)"
-    r"|fork(_exec)?\(\)?\n(.{0,200}\n)?.{0,40}error: \[errno 1[12]\]"  # the end of a program's Python traceback
-)
 
 
 class Ending(Record):
@@ -115,17 +78,6 @@ class Verdict(Record):
     doubt: Doubt | None = None
 
 
-def classify_error(descriptions: list[str], on_gpu: bool) -> EndingKind:
-    """`descriptions` are "type: message" for an exception and for all that it wraps."""
-    text = "\n".join(descriptions).lower()
-    in_ram = "by allocator cpu" in text  # TensorFlow has the same words for both kinds of memory
-    if on_gpu and not in_ram and any(sign in text for sign in _OUT_OF_MEMORY):
-        return "out_of_memory"
-    if on_gpu and any(sign in text for sign in _GPU_FAULTS):
-        return "gpu_fault"
-    return "starved" if _STARVED.search(text) else "error"
-
-
 def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
     """Decide from how an attempt ended whether its trial has a result, or goes on, and with what needs.
 
@@ -137,6 +89,8 @@ def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
             return Verdict("COMPLETE", "complete")
         case "pruned":
             return Verdict("PRUNED", "pruned")
+        case "error" | "caught" if _earns_a_try_alone(ending, attempt, seen):
+            return Verdict(need=msgspec.structs.replace(attempt.need, alone=True), count="overflows")
         case "caught":
             return Verdict("FAIL", "error", "", ending.message, doubt=seen.doubt)
         case "error":
@@ -165,10 +119,19 @@ def judge(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
             return Verdict()
 
 
+def _had_company(attempt: Attempt, seen: Circumstances) -> bool:
+    return attempt.share < 1 or seen.crowd > 1 or seen.had_neighbour
+
+
+def _earns_a_try_alone(ending: Ending, attempt: Attempt, seen: Circumstances) -> bool:
+    was_cramped = bool(attempt.cards) and _had_company(attempt, seen) and not attempt.need.alone
+    return was_cramped and may_be_out_of_memory(f"{ending.message}\n{ending.traceback}")
+
+
 def _judge_overflow(ending: Ending, attempt: Attempt, seen: Circumstances) -> Verdict:
     alone = msgspec.structs.replace(attempt.need, alone=True)
     if not seen.trial or seen.trial.overflows < _MOST_OVERFLOWS:
-        if attempt.share < 1 or seen.crowd > 1 or seen.had_neighbour:
+        if _had_company(attempt, seen):
             return Verdict(need=alone, count="overflows", crowd_limit=seen.crowd - 1 or None)
         if seen.largest_card_mib > seen.card_mib:
             return Verdict(need=msgspec.structs.replace(alone, more_than_mib=seen.card_mib), count="overflows")

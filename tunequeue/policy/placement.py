@@ -111,7 +111,9 @@ class _Planner:
         running = [self._usage[a.id] for a in self._pool.attempts if a.run == run.id and a.id in self._usage]
         gpus = run.gpus
         if gpus is None and not run.gpu_memory_mib:
-            sound = (s for s in self._devices if s.card and not s.card.fault and serves(s.worker, run))
+            sound = (
+                s for s in self._devices if s.card and (s.card.starting or not s.card.fault) and serves(s.worker, run)
+            )
             gpus = float(run.processes) if any(fit.has_labels(device, run.where) for device in sound) else 0.0
         wanted = demand(run, self._pool, self._under_way[run.study])
         self._plan.reasons[run.id] = Reason(wanted.reason, wanted.notable)

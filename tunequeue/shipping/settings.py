@@ -16,15 +16,18 @@ from tunequeue.util.text import without_password
 _PREFIXES = (
     *("KERAS_", "PYTORCH_", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TF_", "XLA_", "JAX_", "CUBLAS_"),
     *("CUDNN_", "TOKENIZERS_", "TRANSFORMERS_", "HF_", "CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_", "PYTHONHASHSEED"),
-    *("WANDB_", "MLFLOW_"),
+    *("WANDB_", "MLFLOW_", "NCCL_", "NVTE_", "FLASH_ATTENTION_", "MKL_CBWR", "CUDA_DEVICE_MAX_CONNECTIONS"),
 )
 SECRET_WORDS = {"TOKEN", "KEY", "SECRET", "PASSWORD", "AUTH", "CREDENTIALS"}
 # They hold secrets under other names, go with a worker's own login, or name one process's run or service.
 _STAY_BEHIND = re.compile(
     r"TF_VAR_.*|.*_(HEADERS|EXTRA_ARGS|EXTRA_CONF)|MLFLOW_(RUN_ID|TRACKING_USERNAME|SERVER_.*)|"
-    r"WANDB_(RUN_ID|SWEEP_ID|SERVICE|LAUNCH.*|X_.*|_.*)"
+    r"WANDB_(RUN_ID|SWEEP_ID|SERVICE|LAUNCH.*|X_.*|_.*)|"
+    # These name one host's devices, files or installation.
+    r".*_(IFNAME|HCA|GID_INDEX|VISIBLE_DEVICES)|NCCL_(COMM_ID|HOSTID|ROOT|VERSION|NET|.*_FILE|.*_PLUGIN|IB_ADDR_.*)"
 )
-_SERVERS = ("WANDB_BASE_URL", "MLFLOW_S3_ENDPOINT_URL")  # without them, results would go to the public services
+# Whatever their words. Without the first two, results would go to the public services; the last makes them repeat.
+_NEEDED = ("WANDB_BASE_URL", "MLFLOW_S3_ENDPOINT_URL", "CUBLAS_WORKSPACE_CONFIG")
 _SET_BY_POOL = re.compile(
     r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|.*_THREADS|.*RANK|.*WORLD_SIZE|MASTER_.*|TUNEQUEUE_.*"
 )
@@ -60,7 +63,7 @@ def _is_private(name: str) -> bool:
 
 
 def _travels(name: str) -> bool:
-    of_this_host = name not in _SERVERS and not _OF_THIS_HOST.isdisjoint(name.upper().split("_"))
+    of_this_host = name not in _NEEDED and not _OF_THIS_HOST.isdisjoint(name.upper().split("_"))
     return name.startswith(_PREFIXES) and not _is_private(name) and not of_this_host
 
 

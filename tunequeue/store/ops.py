@@ -27,7 +27,9 @@ from tunequeue.store import decoding
 from tunequeue.store.client import Refused, Store
 from tunequeue.util.text import storable
 
-Action = Literal["acknowledge", "unshared", "note", "pause", "resume", "close", "expire", "stop", "interrupt"]
+Action = Literal[
+    "acknowledge", "unshared", "use_indices", "note", "pause", "resume", "close", "expire", "stop", "interrupt"
+]
 _LONGEST_ERROR, _LONGEST_NOTE = 8000, 2000
 FENCED = "this attempt no longer owns its trial"
 

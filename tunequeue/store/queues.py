@@ -77,20 +77,26 @@ class Consumer:
 
     def __init__(self, store: Store, worker: Worker) -> None:
         self._store = store
-        client = open_client(store.url)  # of its own, because RQ rewrites a client's socket timeout
-        self._consumer = {
-            device: BaseWorker([_queue(store, name)], name, connection=client, prepare_for_work=False)
-            for device, name in _names(worker).items()
-        }
-        for slot in self._consumer.values():
-            slot.connection, slot.hostname, slot.pid = store.client, worker.host, os.getpid()
+        self._client = open_client(store.url)  # of its own, because RQ rewrites a client's socket timeout
+        self._slots: dict[str | None, BaseWorker] = {}
         self._taken: dict[str, tuple[BaseWorker, Execution]] = {}
+        self.follow(worker)
+
+    def follow(self, worker: Worker) -> None:
+        """Have a queue for each of the worker's cards as they are now."""
+        slots, by_name = {}, {slot.name: slot for slot in self._slots.values()}
+        for device, name in _names(worker).items():
+            slot = slots[device] = by_name.get(name) or BaseWorker(
+                [_queue(self._store, name)], name, connection=self._client, prepare_for_work=False
+            )
+            slot.connection, slot.hostname, slot.pid = self._store.client, worker.host, os.getpid()
+        self._slots = slots
 
     def announce(self) -> None:
         """Register with RQ, or stay registered. To be called more often than RQ forgets a worker."""
 
         def send() -> None:
-            for slot in self._consumer.values():
+            for slot in self._slots.values():
                 if not slot.connection.hexists(slot.key, "birth"):
                     slot.connection.delete(slot.key)
                     slot.register_birth()  # type: ignore[no-untyped-call]
@@ -102,7 +108,7 @@ class Consumer:
 
     def has_arrived(self, attempt: Attempt) -> bool:
         """Take jobs from the attempt's queue until its own has come."""
-        return self._store.with_retry(lambda: self._take_until(self._consumer[_device(attempt)], attempt.id))
+        return self._store.with_retry(lambda: self._take_until(self._slots[_device(attempt)], attempt.id))
 
     def _take_until(self, slot: BaseWorker, job_id: str) -> bool:
         queue = slot.queues[0]

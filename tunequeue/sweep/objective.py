@@ -13,7 +13,7 @@ from pathlib import Path
 import optuna
 
 from tunequeue.errors import Preempted, TrialError
-from tunequeue.policy.outcomes import classify_error
+from tunequeue.policy.error_texts import is_telling
 from tunequeue.sweep import by_hand, sameness, spelling, trackers, untried
 from tunequeue.sweep.child import Child, die_of
 from tunequeue.sweep.command import Command, Surroundings
@@ -119,7 +119,7 @@ class _Leader(_Rank):
             self.reporter.mark_pruned()
             raise
         except TrialError as error:
-            goes_on = classify_error([str(error)], on_gpu=True) != "error"
+            goes_on = is_telling(str(error))
             raise
         finally:
             self.reporter.say()
@@ -295,7 +295,7 @@ def _check_status(child: Child, output: Output) -> None:
 def _failure(what: str, output: Output) -> TrialError:
     """A GPU's trouble is known by the error's text, and a launcher's farewell may have pushed that far up."""
     earlier, lines = output.last_lines[:-_LINES_SHOWN], output.last_lines[-_LINES_SHOWN:]
-    if signs := [line for line in earlier if classify_error([line], on_gpu=True) != "error"]:
+    if signs := [line for line in earlier if is_telling(line)]:
         lines = [signs[-1], "...", *lines]
     shown = "".join(f"\n  | {line}" for line in lines)
     return TrialError(f"{what} Its last lines:{shown}" if lines else f"{what} It printed nothing.")

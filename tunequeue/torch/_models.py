@@ -56,8 +56,8 @@ def _own_cards() -> list[int]:
     """In a gang, a process also sees the cards of the other ranks on its host."""
     if not current().device.startswith("cuda"):
         return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return [index for index, uuid in enumerate(visible) if uuid in current().gpus]
+    count = len(current().gpus)  # first cards come first, as in policy/gangs.py
+    return [current().local_rank + place * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) for place in range(count)]
 
 
 def _refuse_loose_tensors(model: nn.Module) -> None:

@@ -97,8 +97,6 @@ class TrialAttempt:
         if not self._resume(claim):
             return Ending("unreachable_checkpoint")
         self.current = describe(runtime, attempt, record)
-        if attempt.cards and self.current.device == "cpu":
-            self.note("torch", f"torch on {runtime.spec.host} is built without CUDA: trials train on the CPU there.")
         seed_generators(record.seed)
         return None
 

@@ -6,7 +6,8 @@ import traceback
 from collections.abc import Iterator
 
 from tunequeue.errors import Preempted, Released, TrialError, Unavailable
-from tunequeue.policy.outcomes import Ending, EndingKind, classify_error
+from tunequeue.policy.error_texts import classify_error
+from tunequeue.policy.outcomes import Ending, EndingKind
 from tunequeue.shipping import exceptions
 from tunequeue.trial.context import FoldersDeleted
 from tunequeue.trial.runtime import RunRuntime
@@ -89,7 +90,7 @@ def of_preparation(error: BaseException, runtime: RunRuntime | None, on_gpu: boo
     """An error before there is a trial, which therefore costs none."""
     if ending := _not_its_fault(error, runtime):
         return ending
-    if (kind := _classify(error, on_gpu)) in ("gpu_fault", "starved"):
+    if (kind := _classify(error, on_gpu)) in ("gpu_fault", "incompatible", "starved"):
         return _with_traceback(kind, error)
     ending = _with_traceback("declined", error, f"the run cannot be loaded there: {_describe(error)}")
     ending.hopeless = True

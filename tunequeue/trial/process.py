@@ -47,6 +47,7 @@ class _Process:
         announce_waits(self.runtime, self.study, self._channel, assignment.attempt.id)
         try:
             self.runtime.backup.restore()
+            resources.confine_gpus(assignment, self.runtime.note)
             resources.confine(assignment)
             self._objective = self._objective or self._load()
             self._channel.send(Loading(""))
@@ -173,7 +174,7 @@ def main() -> None:
 
     try:
         runtime = RunRuntime(assignment.spec, lambda what: channel.send(Loading(what)))
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(assignment.attempt.visible)
+        resources.confine_gpus(assignment, runtime.note)
         runtime.enter()
         runtime.prepare(go_on, fail, forks=False)
     except BaseException as error:

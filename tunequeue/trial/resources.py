@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import threadpoolctl
 
 from tunequeue.forkserver.protocol import THREAD_VARIABLES, Assignment
 from tunequeue.model import Attempt
+from tunequeue.sweep import boot
+from tunequeue.sweep.boot import gpus
 
 _JAX_LIMITS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # it refuses to start if both are set
 _CONTEXT_MIB = 500  # what CUDA itself holds beside torch's allocator, roughly
@@ -24,9 +27,26 @@ def thread_pools() -> Any:
     return threadpoolctl.ThreadpoolController()
 
 
+def confine_gpus(assignment: Assignment, note: Callable[[str, str], None]) -> None:
+    """Show this process and its children the attempt's GPUs, and keep them there."""
+    cards, names = assignment.cards, assignment.gpu_names
+    driver, capability = min(((card.driver, card.capability) for card in cards), default=(0, 0))
+    os.environ[boot.GPUS] = gpus.describe(names, assignment.memory_fraction, driver, capability)
+    os.environ[gpus.VISIBLE] = ",".join(names)
+    if any(name.isdecimal() for name in names):
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # in which an index means what it does to NVML
+    _guard_gpus(note)
+
+
+@functools.cache
+def _guard_gpus(note: Callable[[str, str], None]) -> None:
+    gpus.guard_variable(lambda text: note(text, text))  # by its text, as a child's note is
+    boot.when_imported("torch", lambda torch: gpus.prepare_torch(torch, functools.partial(note, "torch")))
+
+
 def confine(assignment: Assignment) -> None:
+    """Hold this process to the attempt's threads, and JAX to its share of memory."""
     attempt, chosen = assignment.attempt, assignment.spec.run.env
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(attempt.visible)
     for name in THREAD_VARIABLES:
         os.environ[name] = chosen.get(name, str(attempt.threads))
     threads = os.environ["OMP_NUM_THREADS"]
@@ -35,16 +55,9 @@ def confine(assignment: Assignment) -> None:
         thread_pools().limit(limits=int(threads))
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(int(threads))
-    if assignment.memory_fraction < 1:
-        _limit_memory(assignment.memory_fraction, chosen)
-
-
-def _limit_memory(fraction: float, chosen: dict[str, str]) -> None:
-    if chosen.keys().isdisjoint(_JAX_LIMITS):
-        os.environ[next((name for name in _JAX_LIMITS if name in os.environ), _JAX_LIMITS[0])] = f"{fraction:.3f}"
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_available():
-        torch.cuda.set_per_process_memory_fraction(fraction)
+    if assignment.memory_fraction < 1 and chosen.keys().isdisjoint(_JAX_LIMITS):
+        name = next((name for name in _JAX_LIMITS if name in os.environ), _JAX_LIMITS[0])
+        os.environ[name] = f"{assignment.memory_fraction:.3f}"
 
 
 def device(attempt: Attempt) -> str:
@@ -76,6 +89,9 @@ def fork_hazard() -> str:
         return "a library started CUDA through torch when it was imported"
     if jax and jax.backends_are_initialized():
         return "JAX has started its threads, which a fork would lose"
+    context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
+    if os.environ[gpus.VISIBLE] and getattr(context, "_physical_devices", None) is not None:
+        return "TensorFlow has chosen its devices"
     if not os.environ["CUDA_VISIBLE_DEVICES"] or b"/libcuda.so" not in Path("/proc/self/maps").read_bytes():
         return ""
     if (pid := os.fork()) == 0:  # the driver refuses a child whose parent has initialised it

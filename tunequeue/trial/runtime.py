@@ -207,7 +207,7 @@ class RunRuntime:
             changes.enter_context(self.script_state.for_setup())
             self.on_loading("loading its setup=, and the modules that it uses")
             setup = self.call["setup"] if self.call else self.package.load("setup")
-            if not forks:  # only now, so that the modules have seen this trial's GPU
+            if not (forks or self._chooses_devices_once()):  # only now, so that the modules have seen this trial's GPU
                 changes.enter_context(self._hiding_gpus())
             settings.apply_logging(manifest.settings)
             self.on_loading("running its setup=")
@@ -217,6 +217,11 @@ class RunRuntime:
             self._frozen_source.forget_if_device_bound()
         if not forks and self.spec.gpus and (blind := [name for name, seen in self._gpu_readers.items() if not seen]):
             self.note("gpu_variable", f"{blind[0]} was imported within setup=, and saw no GPU. Import it at the top.")
+
+    def _chooses_devices_once(self) -> bool:
+        """Whether the run uses a library that would stay on the CPU for good if it met no GPU in `setup`."""
+        used = {name.partition(":")[0].partition(".")[0] for name in (*self.package.manifest.libraries, *sys.modules)}
+        return not used.isdisjoint(("jax", "tensorflow"))
 
     @contextlib.contextmanager
     def _hiding_gpus(self) -> Iterator[None]:

@@ -44,6 +44,7 @@ _GPU_SECONDS, _IDLE_GPU_SECONDS = 0.25, 2.0
 _JOB_SECONDS = 1  # then a job counts as missing
 _ANNOUNCE_SECONDS = 30
 _LEFTOVERS_SECONDS = 60
+_DISCOVERY_SECONDS = 3
 _LAST_WORDS_SECONDS = 5
 
 
@@ -304,10 +305,17 @@ class Daemon:
             await _wait_for(self._dispatch_due, _BUSY_HEARTBEAT if busy else max(_IDLE_HEARTBEAT, standing_by))
 
     async def _gpu_loop(self) -> None:
-        checked = time.monotonic()
+        checked = looked = time.monotonic()
         while True:
             self.record.ram_free_mib = host.free_ram_mib() if self.record.cards and self._live_runs else 0
             await self.gpus.refresh()
+            if not self.gpus.is_complete and time.monotonic() - looked > _DISCOVERY_SECONDS:
+                await self._look_for_gpus()
+                looked = time.monotonic()
+            for label, pids in self.gpus.foreign_pids().items():
+                for supervisor in self._supervisors.values():
+                    if not pids.isdisjoint(supervisor.pids()):
+                        supervisor.strayed_to = label
             if time.monotonic() - checked > _LEFTOVERS_SECONDS and any(card.neighbour for card in self.record.cards):
                 checked = time.monotonic()  # the neighbour may be what a worker that has since died left behind
                 await asyncio.to_thread(self._kill_leftovers)
@@ -315,6 +323,12 @@ class Daemon:
                 await asyncio.sleep(_GPU_SECONDS)
                 if self._live_runs:
                     break
+
+    async def _look_for_gpus(self) -> None:
+        await self.gpus.discover(self._config)
+        self.record.cards, self.record.problem = self.gpus.cards, self.gpus.problem
+        self._consumer.follow(self.record)
+        self._announced = 0
 
     def _kill_leftovers(self) -> None:
         if killed := host.kill_leftovers():

@@ -14,14 +14,16 @@ import msgspec
 
 from tunequeue.forkserver import protocol
 from tunequeue.forkserver.handle import ForkServerHandle, TrialProcess, describe_exit
-from tunequeue.model import COMPLETED, Attempt, Doubt, PoolSnapshot, RunRecord, Track, Usage, Worker
-from tunequeue.policy import doubts, fit, gangs
+from tunequeue.model import Attempt, Doubt, PoolSnapshot, RunRecord, Track, Usage, Worker
+from tunequeue.policy import doubts, fit
 from tunequeue.policy.demand import serves
+from tunequeue.policy.devices import gpu_names
+from tunequeue.policy.error_texts import headline, trips_on_uuid
 from tunequeue.policy.outcomes import Circumstances, Ending, judge
 from tunequeue.store import logs, ops
 from tunequeue.util import processes
 from tunequeue.util.text import duration, plain, storable
-from tunequeue.worker import watchdog
+from tunequeue.worker import blame, watchdog
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.gpu.monitor import GpuMonitor
 from tunequeue.worker.limits import Limits
@@ -39,7 +41,6 @@ _SLOW_LOAD_SECONDS = 60
 _UNUSED_GPU_SECONDS = 3  # a shorter trial may have used its GPU between two readings
 _ORDINARY = ("complete", "pruned", "error", "caught", "timeout", "interrupted", "released")
 _WORKERS_OWN = ("declined", "gpu_fault", "starved", "disk_full")
-_FAILURES = ("error", "caught", "crashed")
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
@@ -70,6 +71,9 @@ class AttemptSupervisor:
         self.usage = Usage(loading="starting")
         self.crowd, self.had_neighbour = 1, False
         self.disowned = False
+        self.strayed_to = ""  # the label of a card that is not its own, on which it was seen
+        self._gpu_names: list[str] = []
+        self._may_use_indices = False
         self.over = asyncio.Event()  # its processes are gone
         self._daemon, self._predecessors = daemon, predecessors
         self._server: ForkServerHandle | None = None
@@ -200,9 +204,10 @@ class AttemptSupervisor:
         locked = [daemon.gpus.claim(card) for card in attempt.cards]
         if not all(locked):
             return self.end(Ending("interrupted", "another pool has the lock on the GPU"))
-        server = self._server = daemon.runs.server(
-            self.run, [card.uuid for card in daemon.gpus.cards if attempt.cards and not card.fault]
-        )
+        gpu_ids, self._may_use_indices = self.run.gpu_ids, not self.run.gpu_ids
+        all_names = gpu_names([card for card in daemon.gpus.cards if attempt.cards and not card.fault], gpu_ids)
+        self._gpu_names = gpu_names([daemon.gpus.card(card) for card in attempt.visible], gpu_ids)
+        server = self._server = daemon.runs.server(self.run, all_names)
         if not server.settled.is_set():
             await self._unless_ended(server.settled.wait())
         process = await daemon.runs.reuse(attempt)
@@ -216,15 +221,14 @@ class AttemptSupervisor:
         if self._ending:
             return daemon.runs.keep(process, attempt) if process else None
 
-        self._process = process or server.fork()
+        self._process = process or server.fork(all_names)
         self._process.on_message = self._on_message
         self._process.printed.mark = f"[rank {attempt.index}] ".encode() if attempt.rank else b""
         self.usage.loading, self._assigned = "starting", time.monotonic()
         limited = attempt.cards and attempt.share < 1 and self.run.gpus != "auto"
         fraction = daemon.gpus.memory_fraction(attempt.cards[0], attempt.share) if limited else 1
-        self._process.channel.send(
-            protocol.Assignment(msgspec.structs.replace(server.spec, run=self.run), attempt, fraction)
-        )
+        spec, cards = msgspec.structs.replace(server.spec, run=self.run), list(map(daemon.gpus.card, attempt.cards))
+        self._process.channel.send(protocol.Assignment(spec, attempt, fraction, cards, self._gpu_names))
         return None
 
     def _on_message(self, message: protocol.Message) -> None:
@@ -282,6 +286,10 @@ class AttemptSupervisor:
                 f"A process on {self._daemon.record.name} has taken {duration(_SLOW_LOAD_SECONDS)} to get to its trial"
             )
             await self._note("loading", f"{took}, and is still {self.usage.loading}.")
+        if self.strayed_to and self.attempt.number is not None:
+            where = f"GPU {self.strayed_to} of {self._daemon.record.name}"
+            advice = "Remove what sets CUDA_VISIBLE_DEVICES in its code or its scripts."
+            await self._note("strayed", f"Trial {self.attempt.number} is computing on {where}, not its own. {advice}")
         if self._watchdog.idle > watchdog.IDLE_SECONDS:
             idle, self._watchdog.idle = duration(self._watchdog.idle), 0
             advice = "It may be stuck; stall_timeout= ends such trials."
@@ -319,17 +327,17 @@ class AttemptSupervisor:
         usage.gpu_mib = max(usage.gpu_mib, ending.gpu_mib)
         if ending.kind in ("starved", "disk_full"):
             self._note_shortage(ending)
-        if attempt.cards and ending.kind in _FAILURES:
-            await daemon.gpus.refresh(attempt.cards)
-            if lost := [card for card in attempt.cards if daemon.gpus.is_lost(card)]:
-                ending = Ending("gpu_fault", daemon.gpus.card(lost[0]).fault)
-        if ending.kind == "gpu_fault" and not any(map(daemon.gpus.is_lost, attempt.cards)):
-            for card in attempt.cards:
-                daemon.gpus.blame(card, ending.message.splitlines()[0][:200])
+        ending = await blame.gpus(daemon.gpus, attempt, ending)
+        used_uuids = any(name.startswith("GPU-") for name in self._gpu_names)
+        if used_uuids and self._may_use_indices and trips_on_uuid(f"{ending.message}\n{ending.traceback}"):
+            ending = Ending("needs_indices", "a library takes CUDA_VISIBLE_DEVICES for numbers")
+            await daemon.call(ops.steer, self.run.id, "use_indices")
+            advice = 'Give gpu_ids="index" to begin that way.'
+            await self._note("gpu_ids", f"Trials now get their GPUs by index, as {ending.message}. {advice}")
         died = self._server if ending.kind == "lost" else self._process  # one fork server's death ends many
         daemon.runs.note_start(self.run, ending, attempt.number is not None, died)
         ending.worker, ending.reports = daemon.record.name, max(ending.reports, self._reports)
-        is_news = self._keep_track(ending)
+        is_news = blame.keep_track(self._track, attempt, [daemon.gpus.card(card) for card in attempt.cards], ending)
         if is_news or ending.kind in _WORKERS_OWN or usage.loading or attempt.number is None:
             await daemon.heartbeat()  # the dispatcher must hear why first, or it would send the same work again
         await self._add_notes(ending)
@@ -341,22 +349,8 @@ class AttemptSupervisor:
             daemon.collector.add(self.run.study)
         if attempt.number is not None and (ending.message or not attempt.index):
             what = "is tried elsewhere" if verdict.doubt else verdict.outcome or f"goes on ({ending.kind})"
-            detail = plain(f": {ending.message.splitlines()[0][:200]}" if ending.message else "")
+            detail = plain(f": {headline(ending.message)}" if ending.message else "")
             log.info("Trial %d of %r: %s%s", attempt.number, self.run.study_name, what, detail)
-
-    def _keep_track(self, ending: Ending) -> bool:
-        """Note how far the run has got on this worker. Returns whether that is news to the dispatcher."""
-        track, before = self._track, msgspec.structs.replace(self._track)
-        track.reports = COMPLETED if ending.kind == "complete" else max(track.reports, ending.reports)
-        if self._may_be_ours(ending):
-            track.only_crashes = ending.kind == "crashed" and (track.only_crashes or track.failed_at is None)
-            track.failed_at, track.error = ending.reports, ending.message.partition("\n")[0][:500]
-        return msgspec.structs.replace(before, error=track.error) != track
-
-    def _may_be_ours(self, ending: Ending) -> bool:
-        """Whether it is a trial's failure, at a point that none of the run's trials has got past on this worker."""
-        has_failed = ending.kind in _FAILURES and self.attempt.number is not None and not gangs.is_echo(ending)
-        return has_failed and ending.reports >= self._track.reports
 
     def _note_shortage(self, ending: Ending) -> None:
         daemon, gang = self._daemon, self.attempt.rank and self.attempt.rank.gang
@@ -371,10 +365,11 @@ class AttemptSupervisor:
             log.warning("Trials of %r wait, as this worker %s.", self.run.study_name, reason)
 
     async def _circumstances(self, ending: Ending) -> Circumstances:
-        has_crashed = ending.kind == "crashed"
-        doubt = Doubt(self.attempt.worker, ending.reports, has_crashed) if self._may_be_ours(ending) else None
+        doubt = None
+        if blame.may_be_workers(self._track, self.attempt, ending):
+            doubt = Doubt(self.attempt.worker, ending.reports, ending.kind == "crashed")
         if ending.kind in _ORDINARY and not doubt:
-            return Circumstances()
+            return Circumstances(crowd=self.crowd, had_neighbour=self.had_neighbour)
         pool, run = await self._daemon.call(ops.snapshot), self.run
         if doubt and not any(serves(w, run) and doubts.may_get_further(w, run, doubt) for w in pool.workers):
             doubt = None

@@ -29,7 +29,13 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"} # utility is NVML
+          livenessProbe: # a container can lose its GPUs, and only a restart brings them back
+            exec: {command: [python, -m, tunequeue.worker.health]}
+            periodSeconds: 60
+            timeoutSeconds: 60
           resources:
+            # One trial out of RAM ends the whole container. So the memory must hold all the trials that share
+            # the GPU, and their batches in /dev/shm; and a pod has one GPU, so that few trials go down together.
             limits: {nvidia.com/gpu: 1, cpu: 4, memory: 16Gi} # the worker shares out the cores of this limit
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
@@ -39,4 +45,4 @@ spec:
         - name: secret
           secret: {secretName: tunequeue}
         - name: shared-memory
-          emptyDir: {medium: Memory}
+          emptyDir: {medium: Memory, sizeLimit: 8Gi} # past it a write fails in its trial, and nothing is killed

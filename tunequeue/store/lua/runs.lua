@@ -77,6 +77,8 @@ function steer.acknowledge(run, args) run.acknowledged = args.count end
 
 function steer.unshared(run) run.unshared = true end
 
+function steer.use_indices(run) run.gpu_ids = run.gpu_ids or 'index' end
+
 function steer.note(run, args)
   run.notes = run.notes or {}
   local count = 0

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "TUNEQUEUE_BOOT"
 WRITTEN = "TUNEQUEUE_WRITTEN"  # names the file that lists the frozen files which this attempt has written
+GPUS = "TUNEQUEUE_GPUS"  # what the trial was given, as gpus.py describes it
 SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 _MARSHAL_VERSION = 4  # which every Python since 3.4 reads, with no import
 
@@ -55,6 +56,8 @@ def start() -> None:
     except OSError:  # a process that has outlived its trial
         return
     follow_environment()
+    if GPUS in os.environ:
+        hooks["gpus"] = None
     for name, settings in hooks.items():
         _guarded(name, _install, name, settings)
 
@@ -86,8 +89,13 @@ def follow_environment() -> None:
         def start_with_hooks(*args: Any, **options: Any) -> None:
             given = options.get("env")
             if given is not None and all(isinstance(name, str) for name in given):
-                ours = {name: os.environ[name] for name in (VARIABLE, WRITTEN) if name in os.environ}
+                ours = {name: os.environ[name] for name in (VARIABLE, WRITTEN, GPUS) if name in os.environ}
                 options["env"] = {**ours, **given, "PYTHONPATH": search_path(os.fsdecode(given.get("PYTHONPATH", "")))}
+                if GPUS in ours:
+                    from . import gpus
+
+                    visible = given.get(gpus.VISIBLE)
+                    options["env"][gpus.VISIBLE] = gpus.confined(visible and os.fsdecode(visible))
             start_child(*args, **options)
 
         subprocess.Popen.__init__ = start_with_hooks

@@ -18,8 +18,9 @@ import psutil
 from tunequeue.errors import Released
 from tunequeue.forkserver.protocol import Channel, Ended, Waiting
 from tunequeue.model import Attempt, Rank
+from tunequeue.policy.error_texts import classify_error, headline
 from tunequeue.policy.gangs import LOOPBACK, RankInfo, meeting_address
-from tunequeue.policy.outcomes import Ending, classify_error
+from tunequeue.policy.outcomes import Ending
 from tunequeue.store import ops
 from tunequeue.trial import resources
 from tunequeue.trial.gang.messages import RankChannel
@@ -122,9 +123,9 @@ def _or_decline(channel: Channel, rank: Rank, where: str) -> Iterator[None]:
     except EOFError:
         raise Released from None
     except (OSError, RuntimeError, AuthenticationError) as error:
-        if classify_error([str(error)], on_gpu=True) == "gpu_fault":
+        if classify_error([str(error)], on_gpu=True) in ("gpu_fault", "incompatible"):
             raise
-        decline(str(error).partition("\n")[0][:300])
+        decline(headline(str(error)))
     finally:
         timer.cancel()
 

@@ -1,16 +1,14 @@
-"""A worker's GPUs: finding them, watching who is on them, and setting sick ones aside."""
+"""A worker's GPUs: watching who is on them, and setting sick ones aside."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import logging
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import psutil
 
@@ -19,14 +17,13 @@ from tunequeue.policy import devices, packing
 from tunequeue.util import processes
 from tunequeue.worker.config import Config
 from tunequeue.worker.gpu import lock, nvml
+from tunequeue.worker.gpu.discovery import SILENT, Discovery, in_thread, within
 
-T = TypeVar("T")
 log = logging.getLogger("tunequeue")
 
-_ANSWER_SECONDS, _START_SECONDS = 3, 20  # without persistence mode, NVML's start takes seconds for each GPU
+_ANSWER_SECONDS = 3
 _SET_ASIDE_SECONDS = 600
 _LOAD_SECONDS = 1  # NVML's utilization is an average over up to this long
-_SILENT = "NVML does not answer for it"
 
 
 class Occupant(Protocol):
@@ -36,29 +33,6 @@ class Occupant(Protocol):
     had_neighbour: bool
 
     def pids(self) -> set[int]: ...
-
-
-def _in_thread(action: Callable[..., T], *args: object) -> "asyncio.Future[T]":
-    """A thread of its own, which the worker can abandon: a hung call cannot be cancelled."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(action(*args))
-        except Exception as error:
-            future.set_exception(error)
-
-    try:
-        threading.Thread(target=run, daemon=True).start()
-    except RuntimeError:  # the host gives no further thread just now
-        asyncio.get_running_loop().run_in_executor(None, run)
-    return asyncio.wrap_future(future)
-
-
-async def _within(seconds: float, future: "asyncio.Future[T]", otherwise: T) -> T:
-    await asyncio.wait([future], timeout=seconds)
-    return future.result() if future.done() else otherwise
 
 
 def _is_mps_server(pid: int) -> bool:
@@ -98,6 +72,7 @@ class GpuMonitor:
         self._occupants, self._on_change = occupants, on_change
         self._gpus: dict[str, _Gpu] = {}
         self._ids_match = False
+        self._discovery: Discovery | None = None
 
     @property
     def cards(self) -> list[Card]:
@@ -107,28 +82,29 @@ class GpuMonitor:
         return self._gpus[uuid].card
 
     async def discover(self, config: Config) -> None:
-        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-        found = nvml.Inventory()
-        if setting is None or setting.strip() not in ("", "-1", "NoDevFiles"):
-            count, self.problem = await _within(_START_SECONDS, _in_thread(nvml.start), (0, "NVML does not answer"))
-            queries = [
-                _within(2 * _ANSWER_SECONDS, _in_thread(nvml.inspect, i), nvml.unusable(i, _SILENT))
-                for i in range(count)
-            ]
-            for part in await asyncio.gather(*queries):
-                found.cards += part.cards
-                found.parents |= part.parents
-                found.handles |= part.handles
-        cards = devices.visible_devices(setting, nvml.in_cuda_order(found) if setting else found.cards, found.parents)
-        if found.cards and not cards:
-            self.problem = f"CUDA_VISIBLE_DEVICES={setting} names none of this host's GPUs"
-        if config.devices is not None:
-            cards = devices.chosen_devices(config.devices, cards, self.problem)
-        self._gpus = {card.uuid: _Gpu(card, found.handles.get(card.uuid), self._on_change) for card in cards}
-        for card in cards:
-            if card.fault:
+        """Find the GPUs. While `is_complete` is false, a further call may find more."""
+        self._discovery = self._discovery or Discovery(config.devices)
+        found, known = await self._discovery.look(), {gpu.card.label: gpu for gpu in self._gpus.values()}
+        self.problem, self._gpus = self._discovery.problem, {}
+        for card in found.cards:
+            before = known.get(card.label)
+            if before and before.handle:
+                self._gpus[card.uuid] = before
+                continue
+            self._gpus[card.uuid] = _Gpu(card, found.handles.get(card.uuid), self._on_change)
+            if card.fault and not before:
                 log.warning("GPU %s is set aside: %s.", card.label, card.fault)
+            elif known and not card.fault:
+                log.info("GPU %s has answered, and joins.", card.label)
         await self.refresh(self._gpus)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._discovery is None or self._discovery.complete
+
+    def foreign_pids(self) -> dict[str, frozenset[int]]:
+        """For each card on which others than its own trials compute, by its label, their processes."""
+        return {gpu.card.label: pids for gpu in self._gpus.values() if (pids := gpu.foreign_use.foreign_pids)}
 
     async def refresh(self, uuids: Collection[str] | None = None) -> None:
         chosen = [self._gpus[uuid] for uuid in (self._gpus if uuids is None else uuids)]
@@ -140,8 +116,8 @@ class GpuMonitor:
             before = {occupant: occupant.pids() for occupant in self._occupants(gpu.card.uuid)}
             stuck = gpu.query is not None and not gpu.query.done()
             if not (gpu.query and stuck):
-                gpu.query = _in_thread(nvml.read, gpu.handle)
-            reading = await _within(0 if stuck else _ANSWER_SECONDS, gpu.query, devices.Reading(fault=_SILENT))
+                gpu.query = in_thread(nvml.read, gpu.handle)
+            reading = await within(0 if stuck else _ANSWER_SECONDS, gpu.query, devices.Reading(fault=SILENT))
             after = {occupant: occupant.pids() for occupant in self._occupants(gpu.card.uuid)}
             self._take_in(gpu, reading, {o: before.get(o, set()) | after.get(o, set()) for o in before | after})
 
@@ -166,7 +142,10 @@ class GpuMonitor:
         room = packing.room_for(card.room_for, gpu.training(trees), reading.utilization)
         before = (card.fault, bool(card.neighbour), card.room_for)
         card.fault, card.neighbour, card.room_for = fault, gpu.foreign_use.neighbour, room
-        card.used_mib, card.utilization, card.exclusive = (reading.used_mib, reading.utilization, reading.exclusive)
+        # Under MPS, exclusive mode binds the server and not its clients.
+        under_mps = reading.exclusive and (reading.has_mps_clients or any(map(_is_mps_server, harmless)))
+        card.used_mib, card.utilization = reading.used_mib, reading.utilization
+        card.exclusive = reading.exclusive and not under_mps
         card.foreign_mib = gpu.foreign_use.foreign_mib
         if before != (card.fault, bool(card.neighbour), card.room_for):
             self._on_change()
@@ -181,7 +160,7 @@ class GpuMonitor:
 
     def is_lost(self, uuid: str) -> bool:
         """A card that NVML is merely silent about may well be training still."""
-        return self.card(uuid).fault not in ("", _SILENT, self._gpus[uuid].blamed)
+        return self.card(uuid).fault not in ("", SILENT, self._gpus[uuid].blamed)
 
     def blame(self, uuid: str, reason: str) -> None:
         gpu = self._gpus[uuid]

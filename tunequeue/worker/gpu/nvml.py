@@ -1,6 +1,7 @@
 """Questions to NVIDIA's management library. Any of them may be unsupported, fail or hang."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -57,11 +58,20 @@ def _memory(handle: Any) -> Any:
     return _optional(query, handle, pynvml.nvmlMemory_v2) or _optional(query, handle)
 
 
-def _card(handle: Any, label: str) -> Card:
+def _card(handle: Any, label: str, whole: Any = None) -> Card:
+    """`whole` is the GPU that a MIG device is part of."""
     memory = _memory(handle)
     total = memory.total - getattr(memory, "reserved", 0) if memory else psutil.virtual_memory().total
     model = _optional(pynvml.nvmlDeviceGetName, handle) or "GPU"
-    return Card(uuid=pynvml.nvmlDeviceGetUUID(handle), label=label, model=model, memory_mib=total // 2**20)
+    card = Card(uuid=pynvml.nvmlDeviceGetUUID(handle), label=label, model=model, memory_mib=total // 2**20)
+    major, minor = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, whole or handle) or (0, 0)
+    card.capability, card.driver = 10 * major + minor, _optional(pynvml.nvmlSystemGetCudaDriverVersion) or 0
+    return card
+
+
+@functools.cache
+def _under_windows() -> bool:
+    return "WSL_DISTRO_NAME" in os.environ or os.path.exists("/dev/dxg") or "microsoft" in os.uname().release.lower()
 
 
 def start() -> tuple[int, str]:
@@ -92,7 +102,7 @@ def inspect(index: int) -> Inventory:
         for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
             with contextlib.suppress(pynvml.NVMLError_NotFound):
                 part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
-                card = _card(part, f"{index}.{place}")
+                card = _card(part, f"{index}.{place}", handle)
                 card.mig, found.parents[card.uuid], found.handles[card.uuid] = True, parent, part
                 found.cards.append(card)
         return found if found.cards else unusable(index, "MIG is on, and no MIG device has been created")
@@ -101,19 +111,19 @@ def inspect(index: int) -> Inventory:
 
 
 def read(handle: Any) -> Reading:
-    def holders(*queries: Callable[[Any], Any]) -> dict[int, int]:
-        listed = (process for query in queries for process in _optional(query, handle) or ())
-        return {process.pid: (process.usedGpuMemory or 0) // 2**20 for process in listed}
+    def holders(query: Callable[[Any], Any]) -> dict[int, int]:
+        return {process.pid: (process.usedGpuMemory or 0) // 2**20 for process in _optional(query, handle) or ()}
 
     try:
         memory, rates = _memory(handle), _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
+        clients = holders(pynvml.nvmlDeviceGetMPSComputeRunningProcesses)
         return Reading(
+            has_mps_clients=bool(clients),
+            under_windows=_under_windows(),
             used_mib=memory.used // 2**20 if memory else None,
             utilization=rates.gpu if rates else None,
-            compute=holders(
-                pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetMPSComputeRunningProcesses
-            ),
+            compute=holders(pynvml.nvmlDeviceGetComputeRunningProcesses) | clients,
             graphics=holders(pynvml.nvmlDeviceGetGraphicsRunningProcesses),
             exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
             fault="its compute mode is 'prohibited'" if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED else "",
