@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tunequeue.sweep.boot import readings
 from tunequeue.sweep.curve import Curve, Restart
+from tunequeue.sweep.messages import Messages
 from tunequeue.sweep.metric import Metric, Reading
 from tunequeue.sweep.record import Record, last_save
 from tunequeue.sweep.sources import Sources
@@ -116,6 +118,36 @@ def test_logs_are_no_saves_and_a_record_survives_a_torn_line(tmp_path):
     assert (record.results, record.events) == ([{"loss": 1}], [reading(math.inf, step=3), NOTHING_SAVED])
     record.close(keep=False)
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_no_message_is_lost_or_cut_when_their_file_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr("tunequeue.sweep.messages._MOST_BYTES", 20)
+    messages, heard = Messages(path := tmp_path / "readings"), []
+    for n in range(30):
+        with path.open("ab", buffering=0) as file:
+            file.write(b'{"n": ')
+            heard += messages.new()
+            file.write(b"%d}\n" % n)
+    assert heard + messages.new() == [{"n": n} for n in range(30)]
+    assert path.stat().st_size < 40
+    messages.close()
+
+
+def test_a_program_is_heard_after_its_file_is_replaced_or_it_closes_the_descriptor(tmp_path, monkeypatch):
+    monkeypatch.setattr("tunequeue.sweep.messages._MOST_BYTES", 100)
+    messages, heard = Messages(tmp_path / "readings"), []
+    monkeypatch.setattr(readings, "_settings", {"path": str(tmp_path / "readings"), "rank": "0"})
+    with (tmp_path / "own").open("wb") as own:
+        for n in range(20):
+            readings.tell("nni", "logged", n=n)
+            heard += messages.new()
+            if n == 10:
+                os.dup2(own.fileno(), taken := readings._opened[0])
+    assert [message["n"] for message in heard] == list(range(20))
+    assert (tmp_path / "own").read_bytes() == b""
+    for descriptor in (taken, readings._opened[0]):
+        os.close(descriptor)
+    messages.close()
 
 
 def play(script, metric=None, **context):

@@ -185,7 +185,7 @@ MISTAKES = [
     (with_parameter("{value: 1, when: {x: 1}}"), "go round in a circle"),
     (with_parameter("{value: 1, when: {y: 1}}\n  y: [1, 2]\nstart: [{x: 1}]"), "x exists only when"),
     (with_parameter("{value: 1, when: {y: 1}}\n  y: 1").replace("{args}", "run-{x} {y}"), "Some trials have no x"),
-    (with_command("python {args}"), "names no program"),
+    (with_command("python -u {args}"), "names no program"),
     (with_command("['${env}', '${args}']"), "names no program"),
     (NNI + "maxTrialNumber: many", "s.yaml:3:1: maxTrialNumber: "),
     (NNI + "maxExperimentDuration: 1 week", "is no duration"),
@@ -438,6 +438,13 @@ def test_the_trials_own_placeholders_give_way_to_parameters_and_resume_stays_wit
     assert commands(sweep)[0] == argv
     resumed = sweep.command.render({"trial": 0, "n": 1}, launch._STAND_INS._replace(attempt=2), resuming=True)
     assert resumed[-4:] == ["hydra.run.dir=TRIAL_DIR", "+ckpt=TRIAL_DIR/2.pt", "--cfg", "job"]
+
+
+@pytest.mark.parametrize(
+    "start", ["bash --login train.py", "python -mtrain", "env -u X python3.12 -m train", "./train"]
+)
+def test_a_program_may_follow_its_interpreters_flags(load, start):
+    assert commands(load(with_command(f"{start} {{args}}")))[0][:-2] == start.split()
 
 
 def test_a_command_needs_no_arguments_if_its_project_uses_a_tracker(load):

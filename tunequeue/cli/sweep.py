@@ -94,5 +94,7 @@ def _print_best(study: "Study", sweep: "Sweep", name: str) -> None:
             f"{plain(name)} {short(value)}" for name, value in zip(metrics, best.values, strict=True)
         )
         print(f"Best: trial {best.number}, with {results} ({assignments(best.params)})")
+        if sweep.command.unplaced(sweep.space.members):  # by hand, its command would train the program's defaults
+            continue
         if command := by_hand.line(best, sweep.name, sweep.command):
             print(plain(command))

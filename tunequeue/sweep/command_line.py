@@ -78,8 +78,9 @@ def _check_program(words: list[str], tool: str) -> None:
         raise Mistake(("command",), f"This is missing. Add a line such as `{example}`.")
     if re.match(r"\w+=", words[0]):
         raise Mistake(("command",), f"No shell is involved. Set {words[0].partition('=')[0]} under the key env.")
-    rest = [word for word in words if not _INTERPRETER.fullmatch(word) and word != "-u"]
-    if not rest or rest[0] in ALL_PARAMETERS or words[0].startswith("-") or rest[0].startswith("--"):
+    rest = [word for word in words if not _INTERPRETER.fullmatch(word)]
+    first = next((word for word in rest if not word.startswith("-") or word.startswith(("-m", "-c"))), "{args}")
+    if first in ALL_PARAMETERS or words[0].startswith("-"):
         example = "${interpreter} and ${program}" if tool == "wandb" else "the program, as in python train.py"
         raise Mistake(("command",), f"This names no program to run. Begin it with {example}.")
 

@@ -1,7 +1,6 @@
 """Hearing one run of a program: its output and its trackers, as readings of the sweep's metrics."""
 
 import difflib
-import json
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from tunequeue.sweep import printed
 from tunequeue.sweep.curve import Restart
+from tunequeue.sweep.messages import Messages
 from tunequeue.sweep.metric import OUTPUT, SOURCES, Metric, Reading
 from tunequeue.sweep.record import Record
 from tunequeue.sweep.sources import Sources
@@ -24,14 +24,13 @@ class Listener:
         self.output = printed.Output()
         self.parameters_read: set[str] = set()  # through a tracker
         self.reading_count = 0  # of this run
-        self._record, self._channel, self._offset = record, channel, 0
+        self._record, self._messages = record, Messages(channel)
         self._scanners = [printed.Scanner(sources.metric) for sources in metrics if sources.allows(OUTPUT)]
         self._names: dict[str, str] = {}  # all that trackers have logged, each with its source
         self._latest: dict[tuple[str, str], float] = {}  # by source and name
         self._places: dict[tuple[str, str], str] = {}  # by source and metric: where it was first logged
         self._trackers: set[str] = set()
         self._fed_at = time.time()
-        channel.touch()
         for event in record.events:
             self._apply(event)
 
@@ -41,7 +40,7 @@ class Listener:
     def feed(self, data: bytes) -> None:
         """Take in a piece of output, and all that the trackers have sent by now."""
         not_before, self._fed_at = self._fed_at, time.time()
-        for message in self._messages():
+        for message in self._messages.new():
             self._hear(message)
         for line in self.output.lines(data):
             # W&B's closing summary rounds what its hook has given exactly.
@@ -53,6 +52,7 @@ class Listener:
     def close(self) -> None:
         """The program has ended."""
         self.feed(b"\n")
+        self._messages.close()
         for sources in self.metrics.values():
             sources.close()
 
@@ -71,15 +71,6 @@ class Listener:
         shown = [name if seen[name] == OUTPUT else f"{name} ({SOURCES[seen[name]]})" for name in names[:_NAMES_SHOWN]]
         more = f", and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
         return f"{what} It has given {', '.join(shown)}{more}. Name one of those, or give the metric a pattern."
-
-    def _messages(self) -> Iterable[dict[str, Any]]:
-        if self._channel.stat().st_size == self._offset:
-            return []
-        with self._channel.open("rb") as file:
-            file.seek(self._offset)
-            whole, end, _ = file.read().rpartition(b"\n")
-        self._offset += len(whole + end)
-        return map(json.loads, whole.splitlines())
 
     def _hear(self, message: dict[str, Any]) -> None:
         source, values = message["source"], message.get("values", {})

@@ -149,7 +149,7 @@ class Scanner:
             with contextlib.suppress(ValueError):
                 value = float(match[group] or "") if pattern else _plain(match[group])
                 doubt = "" if pattern or found else self._in_doubt(line, matches)
-                found.append(_Found(value, text[: match.start(group if pattern else 0)], doubt))
+                found.append(_Found(value, _before(text, match.start(group if pattern else 0)), doubt))
         return found
 
     def _in_doubt(self, line: Line, matches: list[re.Match[str]]) -> str:
@@ -165,7 +165,7 @@ class Scanner:
             last = rf"{opening}(?:[-+.\de%]+[\s,/>→()\[\]-]+?(?:tensor\(|np\.float\d+\()?)*(?<![-+.\de])"
             choices = {"the last": last + _OFFERED_NUMBER, "the first": opening + _OFFERED_NUMBER}
             return self._doubt("is printed with several values on one line", [text], choices)
-        others = [match for match in matches[1:] if not _ASIDE.search(text[: match.start()][-30:])]
+        others = [match for match in matches[1:] if not _ASIDE.search(_before(text, match.start())[-30:])]
         if not line.redrawn and any(match["value"] != first["value"] for match in others):
             choices = {"the last": f".*{lead}{_OFFERED_NUMBER}", "the first": lead + _OFFERED_NUMBER}
             return self._doubt("is printed more than once on one line", [text], choices)
@@ -195,6 +195,11 @@ class Scanner:
         shown = "".join(f"\n  | {line[:_SHOWN]}" for line in lines)
         offers = "".join(f"\n  for {which}:\n    pattern: {_quoted(pattern)}" for which, pattern in choices.items())
         return f"{self.metric.name} {what}:{shown}\nSay which you mean, under metric in the sweep file:{offers}"
+
+
+def _before(text: str, end: int) -> str:
+    """Not all of it, since a line may be long and hold many readings."""
+    return text[max(end - _SHOWN, 0) : end]
 
 
 def _plain(number: str) -> float:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _SOURCE = "tensorboard"
+_TENSORFLOWS_WRITERS = "tensorflow.python.ops.summary_ops_v2"
 _within_hparams: list[bool] = []
 
 
@@ -19,6 +20,7 @@ def install(settings: object) -> None:
     when_imported("torch.utils.tensorboard.writer", _listen_to_summary_writer)
     when_imported("tensorboardX.writer", _listen_to_summary_writer)
     when_imported("tensorboard.summary._writer", _listen_to_writer)
+    when_imported(_TENSORFLOWS_WRITERS, _note_folders)
     when_imported("tensorboard.plugins.scalar.summary_v2", _listen_to_tensorflow)
 
 
@@ -68,12 +70,28 @@ def _listen_to_writer(module: Any) -> None:
     readings.after(module.Writer, "add_scalar", scalar)
 
 
+def _note_folders(module: Any) -> None:
+    """TensorFlow's writers do not keep their folder."""
+    import functools
+
+    create = module.create_file_writer_v2
+
+    @functools.wraps(create)
+    def create_file_writer(logdir: object, *args: Any, **kwargs: Any) -> Any:
+        writer = create(logdir, *args, **kwargs)
+        writer._tunequeue_folder = str(logdir)
+        _started()
+        return writer
+
+    module.create_file_writer_v2 = create_file_writer
+
+
 def _listen_to_tensorflow(module: Any) -> None:
     """`tf.summary.scalar`, which Keras and Flax use. Within a `tf.function` it has no value, and is not read."""
 
     def scalar(name: str, data: object, step: object = None, *_: Any, **__: Any) -> None:
-        state = sys.modules["tensorflow.python.ops.summary_ops_v2"]._summary_state
-        folder = getattr(state.writer, "_metadata", {}).get("logdir")
+        state = sys.modules[_TENSORFLOWS_WRITERS]._summary_state
+        folder = getattr(state.writer, "_tunequeue_folder", "")
         if state.writer is not None and sys.modules["tensorflow"].executing_eagerly():
             _send({name: data}, state.step if step is None else step, folder)
 

@@ -46,9 +46,13 @@ def _answer(wandb: Any) -> None:
 
     @functools.wraps(init)
     def init_in_trial(*args: Any, **kwargs: Any) -> Any:
-        _guarded("wandb.init", _go_offline_without_login, wandb, kwargs)
+        mode, defaults = _mode(kwargs), kwargs.get("config")
+        if mode == "online":
+            _guarded("wandb.init", _go_offline_without_login, wandb, kwargs)
+        elif mode == "disabled" and not isinstance(defaults, str):
+            kwargs.pop("config", None)  # older versions then refuse defaults that differ from a sweep's values
         run = init(*args, **kwargs)
-        _guarded("wandb.init", _started, wandb, run, kwargs.get("config"))
+        _guarded("wandb.init", _started, wandb, run, defaults)
         return run
 
     @functools.wraps(login)
@@ -77,14 +81,20 @@ def _answer(wandb: Any) -> None:
         _name_the_sweep(sdk)
 
 
-def _go_offline_without_login(wandb: Any, arguments: dict[str, Any]) -> None:
+def _setting(arguments: dict[str, Any], name: str) -> Any:
+    """What the `settings` that were given to `init` say."""
     given = arguments.get("settings") or {}
-    own = given if isinstance(given, dict) else {key: getattr(given, key, None) for key in ("api_key", "base_url")}
-    if not isinstance(given, dict) and "mode" in getattr(given, "model_fields_set", ()):
-        own["mode"] = given.mode
-    if (arguments.get("mode") or own.get("mode") or os.environ.get("WANDB_MODE") or "online") != "online":
-        return
-    if not own.get("api_key"):
+    if isinstance(given, dict):
+        return given.get(name)
+    return getattr(given, name, None) if name in getattr(given, "model_fields_set", [name]) else None
+
+
+def _mode(arguments: dict[str, Any]) -> object:
+    return arguments.get("mode") or _setting(arguments, "mode") or os.environ.get("WANDB_MODE") or "online"
+
+
+def _go_offline_without_login(wandb: Any, arguments: dict[str, Any]) -> None:
+    if not _setting(arguments, "api_key"):
         try:
             wandb.sdk.wandb_login._login(_silent=True)  # there is no terminal, so this cannot ask
         except wandb.UsageError:
@@ -110,7 +120,8 @@ def _started(wandb: Any, run: Any, defaults: object) -> None:
         readings.tell(_SOURCE, "started")
     if run.disabled:
         _History.listen_to_disabled(wandb, run)
-        if isinstance(defaults, dict):  # a disabled run neither merges nested values nor keeps ours on top
+        # A disabled run neither merges nested values nor keeps ours on top.
+        if defaults is not None and not isinstance(defaults, str):
             run.config.update(defaults, allow_val_change=True)
         run.config.merge_locked(_settings["values"], user="sweep", _allow_val_change=True)
     for name, value in _settings["values"].items():

@@ -20,6 +20,7 @@ _settings: dict[str, Any] = {}
 _wanted: set[str] = set()
 _names: dict[str, set[str]] = {}  # by source: those that the trial has been told of
 _last_sent: dict[str, float] = {}
+_opened = -1, (0, 0)  # a descriptor, and the device and inode of its file
 
 
 def install(settings: dict[str, Any]) -> None:
@@ -36,14 +37,29 @@ def tell(source: str, event: str, **fields: object) -> None:
         return
     line = json.dumps({"source": source, "event": event, "time": time.time(), **fields})
     try:
-        # Opened each time, since a program may close descriptors that it does not know.
-        file = os.open(_settings["path"], os.O_WRONLY | os.O_APPEND)
+        os.write(_descriptor(), line.encode() + b"\n")
     except FileNotFoundError:  # a process that has outlived its trial
         return
+
+
+def _descriptor() -> int:
+    """The open file. The trial replaces it when it is large, and a program may close what it does not know."""
+    global _opened
+    known, identity = _opened
     try:
-        os.write(file, line.encode() + b"\n")
-    finally:
-        os.close(file)
+        status = os.fstat(known)
+        is_ours = (status.st_dev, status.st_ino) == identity
+    except OSError:
+        is_ours = False
+    if is_ours and status.st_nlink:
+        return known
+    new = os.open(_settings["path"], os.O_WRONLY | os.O_APPEND)
+    status = os.fstat(new)
+    if is_ours:  # in one step, as another thread may be about to write
+        os.dup2(new, known, inheritable=False)
+        os.close(new)
+    _opened = (known if is_ours else new), (status.st_dev, status.st_ino)
+    return _opened[0]
 
 
 def send(source: str, values: Mapping[str, object], step: object = None, final: bool = False, place: str = "") -> None:
@@ -55,7 +71,7 @@ def send(source: str, values: Mapping[str, object], step: object = None, final: 
     known = _names.setdefault(source, set())
     numbers, counters, names = {}, {}, []
     for name, value in flattened(values):
-        if f"{place}/{name}" in _wanted and (converted := number(value)) is not None:
+        if place and f"{place}/{name}" in _wanted and (converted := number(value)) is not None:
             numbers[f"{place}/{name}"] = converted
         if name in _wanted and (converted := number(value)) is not None:
             numbers[name] = converted
