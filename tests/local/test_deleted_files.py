@@ -115,6 +115,15 @@ def test_results_are_kept_when_the_folder_is_deleted_under_a_run(lab, board, cal
     assert stored_states(lab) == ["COMPLETE"] * 3
 
 
+def test_with_a_redis_of_its_own_a_run_says_what_the_folder_took_with_it(pool, board):
+    script = pool.script(SEARCH.replace('study_name="s"', ""))
+    board.wait("started", 2)
+    shutil.rmtree(pool.project / ".tunequeue")
+    script.says("is gone, with the checkpoints and outputs")
+    board.post("go")
+    script.succeeds()
+
+
 @pytest.mark.slow
 def test_a_run_whose_project_is_deleted_says_so_at_once(lab, board):
     script = lab.script(SEARCH, local=True)

@@ -91,8 +91,9 @@ def test_effects_that_trials_lack_are_named_once_with_their_lines(lab, site):
         class Net: pass
 
         study = tunequeue.create_study()
-        for _ in range(2):
-            study.submit(lambda trial: 0, n_trials=0)
+        with decimal.localcontext(prec=9), warnings.catch_warnings():
+            for _ in range(2):
+                study.submit(lambda trial: 0, n_trials=0)
         knobs.configure(after=True)
         """,
         env=site,
@@ -107,6 +108,7 @@ def test_effects_that_trials_lack_are_named_once_with_their_lines(lab, site):
         "tune.py, line 11: decimal.getcontext().prec = 50",
         "helpers.py, line 3: knobs.configure(depth=2)",
         "tune.py, line 13: @knobs.register",
+        "tune.py, line 17: with decimal.localcontext(prec=9), warnings.catch_warnings():",
     ]
 
 

@@ -20,7 +20,7 @@ from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.policy.demand import serves
 from tunequeue.shipping import exceptions
-from tunequeue.store import checkpoints, ops
+from tunequeue.store import artifacts, checkpoints, ops
 from tunequeue.store.reconcile import reconcile
 
 Callback = Callable[[Any, FrozenTrial], object]
@@ -143,6 +143,9 @@ class Waiter:
     def _look_around(self, run: RunRecord) -> None:
         self._check_kept()
         submission = self._handle.submission
+        if submission and run.folder and "deleted" not in run.notes and not artifacts.find_folder(run.folder):
+            text = f"{run.folder.path} is gone, with the checkpoints and outputs that it held. Results are still kept."
+            ops.steer(self._store, run.id, "note", topic="deleted", text=text)
         if submission and submission.worker and run.closed != "interrupted":
             submission.worker.ensure()
         status = Status(self._store)

@@ -2,7 +2,6 @@
 
 import ast
 import fnmatch
-import functools
 import os
 import re
 import sys
@@ -21,7 +20,7 @@ _CARRIED = (
     *("mlflow*.set_tracking_uri", "mlflow*.set_registry_uri", "mlflow*.set_experiment", "mlflow*_run"),
     *("torch*.set_default_d*", "torch*.set_float32_matmul_precision", "torch*deterministic*", "torch*anomaly*"),
     *("torch*.set_grad_enabled", "torch*.set_sharing_strategy", *(f"torch*.{flag}" for flag in settings.TORCH_FLAGS)),
-    *("keras*.set_floatx", "keras*_policy", "keras*.set_image_data_format", "numpy*.seterr", "sklearn*.set_config"),
+    *("keras*.set_floatx", "keras*_policy", "keras*.set_image_data_format", "numpy*.seterr", "sklearn*config*"),
     *("matplotlib.use", "matplotlib*.switch_backend"),
 )
 # What only concerns the script's own process, the look of its output, or resources that the pool hands out.
@@ -39,12 +38,14 @@ _FAMILIAR = {
     *sys.stdlib_module_names,
     *("numpy", "scipy", "pandas", "polars", "sklearn", "joblib", "torch", "torchvision", "tensorflow", "keras", "jax"),
     *("transformers", "datasets", "lightning", "pytorch_lightning", "xgboost", "lightgbm", "cv2", "PIL", "mlflow"),
+    *("psutil", "yaml", "requests", "h5py", "skimage", "optuna_dashboard"),
     *(library for family in _SELF_CONTAINED for library in family),
 }
 _CHANGES = re.compile(
     r"(set|(un)?register|enable|disable|use|add_|(un)?patch|config|init|install|update|override|activate|append|"
     r"insert|extend|autolog|load_library|umask|field_size_limit|rc$|pickle$)"
 )
+_MODES = re.compile("autocast|config|backend|patch|options?_|localcontext|scope")
 _HARMLESS_WORDS = {
     *("seed", "seeds", "reseed", "determinism", "print", "printoptions", "verbosity", "verbose", "logging"),
     *("loglevel", "progress", "warning", "warnings", "threads"),
@@ -60,79 +61,74 @@ _MOST_LINES = 8
 
 class Effect(NamedTuple):
     name: str  # dotted, from the library on
-    call: ast.Call | None  # else it is an assignment
+    call: ast.Call | None  # else it is plain from its form that it changes the library
 
 
-def library_globals() -> dict[int, str]:
-    """The dotted names of the objects that libraries hold for the whole process, by their ids."""
-    names: dict[int, str] = {}
-    for module_name, module in list(sys.modules.items()):  # a package comes after its parts, and its names win
-        if module_name == "sys" or source.is_library(source.file_of(module) or ""):
-            public = [(name, value) for name, value in list(vars(module).items()) if not name.startswith("_")]
-            names |= {id(value): f"{module_name}.{name}" for name, value in public if _is_own(value, module_name)}
-    return names
+def singleton_name(obj: object, known_as: str = "") -> str | None:
+    """The dotted name under which a library holds this object for the whole process, if one does.
+
+    An object of a library's own class is sought in that library, and a plain container by the name it is `known_as`.
+    """
+    library = type(obj).__module__.partition(".")[0]
+    is_plain = library in ("builtins", "collections", "types", "argparse")
+    for module_name, module in reversed(list(sys.modules.items())):  # a package before its parts
+        if is_plain or module_name.partition(".")[0] == library:
+            held = getattr(module, "__dict__", {})
+            names = [name for name in ([known_as] if is_plain else list(held)) if name in held and held[name] is obj]
+            if names and (module_name == "sys" or source.is_library(source.file_of(module) or "")):
+                return f"{module_name}.{names[0]}"
+    return None
 
 
-def _is_own(value: object, module: str) -> bool:
-    """Not an object that this library has imported from another."""
-    return type(value).__module__.partition(".")[0] in (
-        module.partition(".")[0],
-        "builtins",
-        "collections",
-        "types",
-        "argparse",
-    )
+def _library_name(obj: Any, known_as: str) -> str | None:
+    """The dotted name of a library's module, class, function or singleton."""
+    kind = type(obj)
+    if kind is types.MethodType:
+        return (owner := _library_name(obj.__self__, "")) and f"{owner}.{obj.__name__}"
+    if not issubclass(kind, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType):
+        return singleton_name(obj, known_as)
+    module = obj.__name__ if issubclass(kind, types.ModuleType) else obj.__module__
+    file = source.file_of(sys.modules.get(module or ""))
+    if not module or module in SCRIPT_MODULES or (file and not source.is_library(file)):
+        return None
+    return str(module) if issubclass(kind, types.ModuleType) else f"{module}.{obj.__name__}"
 
 
-class _Resolver:
-    @functools.cached_property
-    def _singletons(self) -> dict[int, str]:
-        return library_globals()
-
-    def _library_name(self, obj: Any) -> str | None:
-        """The dotted name of a library's module, class, function or singleton."""
-        kind = type(obj)
-        if not issubclass(kind, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType):
-            if kind is types.MethodType:
-                return (owner := self._library_name(obj.__self__)) and f"{owner}.{obj.__name__}"
-            return self._singletons.get(id(obj))
-        module = obj.__name__ if issubclass(kind, types.ModuleType) else obj.__module__
-        file = source.file_of(sys.modules.get(module or ""))
-        if not module or module in SCRIPT_MODULES or (file and not source.is_library(file)):
+def _reached(step: Step, node: ast.expr) -> str | None:
+    """The dotted name of what `node` reaches in a library, or None if it is the user's own."""
+    if isinstance(node, ast.Subscript):
+        return _reached(step, node.value)
+    if isinstance(node, ast.Call):  # `decimal.getcontext()` gives the library's object, and most calls a new one
+        getter = _reached(step, node.func) or ""
+        return getter if re.search(r"\.(get_?(context|logger|config|settings)|instance)$", getter, re.I) else None
+    if isinstance(node, ast.Attribute):
+        if owner := _reached(step, node.value):
+            return f"{owner}.{node.attr}"
+        if not issubclass(type(step.value(node.value)), types.ModuleType):
             return None
-        return str(module) if issubclass(kind, types.ModuleType) else f"{module}.{obj.__name__}"
+    value = step.value(node) if isinstance(node, ast.Name | ast.Attribute) else UNKNOWN
+    return None if value is UNKNOWN else _library_name(value, ast.unparse(node).rpartition(".")[2])
 
-    def name(self, step: Step, node: ast.expr) -> str | None:
-        """The dotted name of what `node` reaches in a library, or None if it is the user's own."""
-        if isinstance(node, ast.Subscript):
-            return self.name(step, node.value)
-        if isinstance(node, ast.Call):  # `decimal.getcontext()` gives the library's object, and most calls a new one
-            getter = self.name(step, node.func) or ""
-            return getter if re.search(r"\.(get_?(context|logger|config|settings)|instance)$", getter, re.I) else None
-        if isinstance(node, ast.Attribute):
-            if owner := self.name(step, node.value):
-                return f"{owner}.{node.attr}"
-            if not issubclass(type(step.value(node.value)), types.ModuleType):
-                return None
-        value = step.value(node) if isinstance(node, ast.Name | ast.Attribute) else UNKNOWN
-        return None if value is UNKNOWN else self._library_name(value)
 
-    def effects(self, step: Step) -> Iterator[Effect]:
-        node = step.node
-        if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
-            if step.value(call.func) is setattr and call.args and (name := self.name(step, call.args[0])):
+def _effects(step: Step) -> Iterator[Effect]:
+    node = step.node
+    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+        if step.value(call.func) is setattr and call.args and (name := _reached(step, call.args[0])):
+            yield Effect(name, None)
+        elif name := _reached(step, call.func):
+            yield Effect(name, call)
+    elif isinstance(node, ast.With):  # one that the run is started within
+        for entered in (item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)):
+            if (name := _reached(step, entered.func)) and _MODES.search(name.rpartition(".")[2]):
                 yield Effect(name, None)
-            elif name := self.name(step, call.func):
-                yield Effect(name, call)
-        elif isinstance(node, ast.Assign | ast.AugAssign):
-            for target, _ in script.assigned(node):
-                if isinstance(target, ast.Attribute | ast.Subscript) and (owner := self.name(step, target.value)):
-                    yield Effect(f"{owner}.{target.attr}" if isinstance(target, ast.Attribute) else owner, None)
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            for decorator in node.decorator_list:
-                name = self.name(step, decorator.func if isinstance(decorator, ast.Call) else decorator)
-                if name and "regist" in name.lower():
-                    yield Effect(name, None)
+    elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+        for decorator in node.decorator_list:
+            name = _reached(step, decorator.func if isinstance(decorator, ast.Call) else decorator)
+            if name and "regist" in name.lower():
+                yield Effect(name, None)
+    for target, _ in script.assigned(node):
+        if isinstance(target, ast.Attribute | ast.Subscript) and (owner := _reached(step, target.value)):
+            yield Effect(f"{owner}.{target.attr}" if isinstance(target, ast.Attribute) else owner, None)
 
 
 def _words(name: str) -> set[str]:
@@ -185,13 +181,13 @@ def missed(
 
     `used` are the libraries that the trials' code imports, and `travelling` the ids of the objects that it holds.
     """
-    resolver, lines = _Resolver(), []
+    lines = []
     for step in steps:
         if (variables := variables_set(step)) is not None:
             lacking = not shares_environment and not all(map(settings.reaches_trials, variables))
             names = [f"os.environ[{name!r}]" for name in variables if name and not settings.reaches_trials(name)]
         else:
-            names = [effect.name for effect in resolver.effects(step) if _is_missed(effect, step, used, travelling)]
+            names = [effect.name for effect in _effects(step) if _is_missed(effect, step, used, travelling)]
             lacking = bool(names)
         if lacking:
             lines.append(f"{_place(step)}: {_shown(step, names if variables else [])}")

@@ -22,7 +22,7 @@ _DEEPEST_CALL = 4
 
 
 class Step(NamedTuple):
-    """A simple statement, or a definition."""
+    """A simple statement, a definition, or a `with` that is still open."""
 
     node: ast.stmt
     file: str
@@ -85,6 +85,8 @@ def _walk(body: list[ast.stmt], scope: Step, until: float = math.inf) -> Iterato
             fallbacks = [line for handler in node.handlers for line in handler.body if _is_import(line)]
             yield from _walk([*node.body, *fallbacks, *node.orelse, *node.finalbody], scope, until)
         elif isinstance(node, ast.With | ast.AsyncWith | ast.For | ast.AsyncFor | ast.While):
+            if isinstance(node, ast.With) and until <= (node.end_lineno or 0):
+                yield step
             yield from _walk(node.body, scope, until)
         elif (node.end_lineno or 0) < until:
             yield step

@@ -71,7 +71,7 @@ class _Later:
 
 
 def _advice(culprit: object) -> str:
-    if singleton := effects.library_globals().get(id(culprit)):
+    if singleton := effects.singleton_name(culprit):
         return (
             f"It is {singleton}, of which each process has its own. Give rerun_script=True, so that each worker sets "
             "it up as the script does, or import it and set it up inside the objective."
