@@ -24,7 +24,8 @@ def stored_states(lab):
     return [trial["state"] for trial in lab.cli_json("trials", "s", local=True)]
 
 
-@pytest.mark.parametrize("far", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("far", [False, True])
 def test_a_workers_temporary_files_are_deleted_under_a_trial(lab, board, far):
     temporary = lab.new_folder("temporary")
     lab.worker(env={"TMPDIR": str(temporary)}, wrap=hiding(lab.project) if far else ())
@@ -72,6 +73,17 @@ def test_a_sweep_whose_temporary_files_are_deleted_runs_its_frozen_program_again
     assert [trial.value for trial in lab.load("s").trials] == [1, 1] and len(board.read("started")) == 3
 
 
+@pytest.mark.slow
+def test_a_worker_whose_temporary_folder_is_no_longer_its_own_declines(lab, board):
+    temporary = lab.new_folder("temporary")
+    lab.worker(env={"TMPDIR": str(temporary)})
+    script = lab.script(SEARCH)
+    board.wait("started", 2)
+    next(temporary.glob("tunequeue-worker-*")).chmod(0o777)
+    board.post("go")
+    script.says("is not private to this user; restart the worker")
+
+
 def test_a_backup_puts_back_what_is_missing_and_nothing_else(tmp_path):
     tmp_path.chmod(0o700)
     source = tmp_path / "run" / "source"
@@ -115,6 +127,7 @@ def test_results_are_kept_when_the_folder_is_deleted_under_a_run(lab, board, cal
     assert stored_states(lab) == ["COMPLETE"] * 3
 
 
+@pytest.mark.slow
 def test_with_a_redis_of_its_own_a_run_says_what_the_folder_took_with_it(pool, board):
     script = pool.script(SEARCH.replace('study_name="s"', ""))
     board.wait("started", 2)

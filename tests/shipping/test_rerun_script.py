@@ -56,6 +56,7 @@ def test_the_script_runs_once_more_and_no_further_and_its_studies_are_left_alone
     assert [pool.load(name).user_attrs.get("made by") for name in names].count("again") == 1
 
 
+@pytest.mark.slow
 def test_values_that_come_out_differently_are_named(pool):
     output = pool.script(
         """
@@ -69,6 +70,7 @@ def test_values_that_come_out_differently_are_named(pool):
     assert output.count("came to other values for split, which") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guard", "message"),
     [("if not os.path.exists('out'):", "ended before it got to this run"), ("if True:", "FileExistsError")],

@@ -177,7 +177,10 @@ def test_a_singleton_that_does_not_pickle_is_refused_with_the_cure(lab, site):
     assert "It is knobs.hub" in refused.output and "rerun_script=True" in refused.output
 
 
-@pytest.mark.parametrize("options", ["", "setup=lambda: made.SPLIT", "rerun_script=True"])
+@pytest.mark.parametrize(
+    "options",
+    ["", *(pytest.param(o, marks=pytest.mark.slow) for o in ("setup=lambda: made.SPLIT", "rerun_script=True"))],
+)
 def test_unseeded_generators_differ_and_what_was_drawn_on_import_does_not(pool, options):
     pool.write(
         "made.py",
@@ -229,6 +232,7 @@ def test_only_unseeded_draws_count_as_drawn():
     assert not any(g in generators.Unseeded([], [], []) for g in (random.Random(), numpy.random.RandomState(0)))
 
 
+@pytest.mark.slow
 def test_a_path_made_from_the_home_folder_is_the_workers(lab):
     mine, theirs = lab.new_folder("mine"), lab.new_folder("theirs")
     lab.worker(env={"HOME": str(theirs)})

@@ -11,6 +11,7 @@ from tunequeue.policy.outcomes import Ending, EndingKind
 from tunequeue.shipping import exceptions
 from tunequeue.trial.context import FoldersDeleted
 from tunequeue.trial.runtime import RunRuntime
+from tunequeue.util.temporary import NameTaken
 from tunequeue.util.text import storable
 
 _NOT_THE_USERS = {"tunequeue", "ruamel", "fsspec", *sys.stdlib_module_names}  # we write through these two libraries
@@ -68,6 +69,8 @@ def _not_its_fault(error: BaseException, runtime: RunRuntime | None) -> Ending |
             return Ending("released" if isinstance(cause, Released) else "interrupted", str(cause))
     if _is_our_write_to_a_full_disk(error):
         return Ending("disk_full", str(error))
+    if isinstance(error, NameTaken):
+        return Ending("declined", f"its temporary folder {error}; restart the worker")
     if isinstance(error, FoldersDeleted):
         return Ending("lost", "the worker's temporary files were deleted")
     if runtime and runtime.backup.was_needed():

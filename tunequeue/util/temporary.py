@@ -13,12 +13,16 @@ from typing import IO
 _MOST_IN_MEMORY = 2**20  # a larger file is held open instead
 
 
+class NameTaken(PermissionError):
+    """Someone else has made a folder in place of one of ours that was deleted."""
+
+
 def make_private(folder: Path) -> None:
     """Make it, or make it again. Once it has been deleted, anyone may have taken its name."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & stat.S_IWOTH or not stat.S_ISDIR(status.st_mode):
-        raise PermissionError(f"{folder} is not private to this user")
+        raise NameTaken(f"{folder} is not private to this user")
     if status.st_mode & 0o077:  # a trial has made it again in passing, as the parent of a folder of its own
         folder.chmod(0o700)
 
@@ -70,8 +74,8 @@ class Backup:
         return bool(self._missing()) or self._last_restored() != self._restored
 
     def restore(self) -> None:
+        make_private(self._folder.parent)
         if missing := self._missing():
-            make_private(self._folder.parent)
             self._folder.mkdir(exist_ok=True)
             self._marker.touch()
             for path in sorted(missing):
