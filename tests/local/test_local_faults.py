@@ -95,6 +95,7 @@ def test_a_folder_whose_name_is_not_utf_8_is_refused_by_name(lab):
     assert script.wait() == 1
     assert "caf\\udce9" in script.output and "is not valid UTF-8" in script.output
     assert "UnicodeEncodeError" not in script.output
+    assert [study["name"] for study in lab.cli_json("studies", local=True)] == ["s"]
     lab.write("sweep.yaml", "command: echo loss=1\nmetric: loss\nn_trials: 1\nparameters: {x: [1]}")
     for command in ("worker", "run sweep.yaml"):
         assert "is not valid UTF-8" in shell(lab, f"{COMMAND} {command}", 2)

@@ -43,6 +43,7 @@ PARTS = [
 ]
 
 
+@pytest.mark.slow
 def test_an_error_in_any_part_of_an_attempt_costs_at_most_that_attempt(lab, board):
     program = lab.write("faulty/worker.py", FAULTY_WORKER.replace("NAMES", repr(PARTS)))
     worker = lab.start([sys.executable, program, "worker", "--url", lab.url, "--cpu-slots", 1], "worker")
@@ -186,6 +187,7 @@ def test_work_waits_for_a_thread_when_no_other_can_be_started(monkeypatch):
         assert [future.result(10) for future in futures] == [True, 0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_script_and_its_setup_may_hold_over_1024_files(lab):
     lab.script(
         """
@@ -216,3 +218,23 @@ def test_kept_studies_and_runs_cost_a_script_no_descriptors(pool):
     before = psutil.Process().num_fds()
     kept += [keep() for _ in range(5)] + [pool.study() for _ in range(100)]
     assert psutil.Process().num_fds() - before < 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("refused", [2, 3])
+def test_a_gang_that_is_refused_a_thread_as_it_meets_completes(pool, board, refused):
+    def setup():
+        start, started = threading.Thread.start, []
+
+        def limited(thread):
+            started.append(thread)
+            if len(started) == refused and not board.read("refused"):
+                board.post("refused")
+                raise RuntimeError("can't start new thread")
+            start(thread)
+
+        threading.Thread.start = limited
+
+    study = pool.study()
+    study.submit(lambda trial: 1, n_trials=1, gpus=0, processes=2, setup=setup).wait(40)
+    assert board.read("refused") and states(study) == ["COMPLETE"]

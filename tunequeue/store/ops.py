@@ -71,7 +71,8 @@ def ping(store: Store) -> None:
 
 
 def set_home(store: Store, folder: Folder) -> None:
-    store.call("home", [msgspec.json.encode(folder)])
+    """A path that is not UTF-8 is spelt out. No run starts there, but its studies can be read."""
+    store.call("home", [msgspec.json.encode(msgspec.structs.replace(folder, path=storable(folder.path)))])
 
 
 def home(store: Store) -> Folder | None:

@@ -31,6 +31,7 @@ from tunequeue.util.text import duration
 _SECONDS = 60  # NCCL takes a good part of this to start on eight cards
 _LEADER_WAITS_LONGER = 5  # so that the host which cannot get through is the one that is set aside
 _EXCHANGE_SECONDS = 600
+_END_NEWS_SECONDS = 2  # for a rank's end to reach Redis
 _POLL_SECONDS, _SLOW_POLL_SECONDS = 0.005, 0.2
 
 
@@ -53,7 +54,10 @@ def meet(runtime: RunRuntime, channel: Channel, attempt: Attempt, rank: Rank) ->
     hosts = ", ".join(dict.fromkeys(presence.worker for presence in roster))
     where = f"its ranks on {hosts} could not meet at {address}"
 
-    with _or_decline(channel, rank, f"{where}, port {first.port}"):
+    def check_gang() -> None:
+        ops.join_gang(runtime.store, attempt, own)
+
+    with _or_decline(channel, rank, f"{where}, port {first.port}", check_gang):
         lines = _admit(door, len(roster) - 1, first.secret) if door else [_call(address, first)]
         _set_variables(rank, len(roster), address, first.torch_port, lines)
     if torch := sys.modules.get("torch"):
@@ -62,7 +66,7 @@ def meet(runtime: RunRuntime, channel: Channel, attempt: Attempt, rank: Rank) ->
             torch.cuda.set_device(device)
         # On one host a file will do, and then nothing listens beyond loopback.
         store = f"file://{runtime.scratch}/gang-{rank.gang}" if rank.nodes == 1 else "env://"
-        with _or_decline(channel, rank, f"{where}, port {first.torch_port}"):
+        with _or_decline(channel, rank, f"{where}, port {first.torch_port}", check_gang):
             backend, on_gpu = ("gloo", {}) if device == "cpu" else ("nccl", {"device_id": torch.device(device)})
             # The others wait in an exchange while rank 0 waits for Redis, a disk or its population.
             timeout = timedelta(seconds=outage_seconds() + _EXCHANGE_SECONDS)
@@ -106,8 +110,11 @@ def _gather(runtime: RunRuntime, channel: Channel, attempt: Attempt, own: RankIn
 
 
 @contextlib.contextmanager
-def _or_decline(channel: Channel, rank: Rank, where: str) -> Iterator[None]:
-    """A timer keeps the deadline, as torch waits where no exception can reach it."""
+def _or_decline(channel: Channel, rank: Rank, where: str, check_gang: Callable[[], object]) -> Iterator[None]:
+    """A timer keeps the deadline, as torch waits where no exception can reach it.
+
+    `check_gang` raises `Released` if another rank has ended: then that has broken the connection, and not the network.
+    """
     seconds = float(os.environ.get("TUNEQUEUE_RENDEZVOUS_SECONDS") or _SECONDS)
 
     def decline(cause: str) -> None:
@@ -123,8 +130,10 @@ def _or_decline(channel: Channel, rank: Rank, where: str) -> Iterator[None]:
     except EOFError:
         raise Released from None
     except (OSError, RuntimeError, AuthenticationError) as error:
-        if classify_error([str(error)], on_gpu=True) in ("gpu_fault", "incompatible"):
+        if classify_error([str(error)], on_gpu=True) in ("gpu_fault", "incompatible", "starved"):
             raise
+        time.sleep(_END_NEWS_SECONDS)
+        check_gang()
         decline(headline(str(error)))
     finally:
         timer.cancel()
@@ -142,7 +151,11 @@ def _admit(door: socket.socket, count: int, secret: str) -> list[RankChannel]:
     def accept() -> None:
         with door, contextlib.suppress(OSError):
             while True:  # each in a thread, so that a stranger who says nothing holds up nobody
-                threading.Thread(target=greet, args=(door.accept()[0],), daemon=True).start()
+                connected = door.accept()[0]
+                try:
+                    threading.Thread(target=greet, args=(connected,), daemon=True).start()
+                except RuntimeError:  # the host gives no further thread just now
+                    greet(connected)
 
     threading.Thread(target=accept, daemon=True).start()
     for _ in range(count):
