@@ -103,6 +103,11 @@ def test_a_count_of_trials_is_kept_and_slots_that_would_idle_finish_more(slots):
     assert pool.busy > 0.75
 
 
+def test_spare_slots_do_not_keep_each_other_going():
+    pools = [searched(Auto(8), lambda x: falling(x, 8), 2, seed, n_trials=30) for seed in range(5)]
+    assert max(len(lengths(pool, "COMPLETE")) for pool in pools) <= 7
+
+
 @pytest.mark.parametrize(("deadline", "least_completed"), [(100, 4), (10, 1)], ids=["ample", "shorter than a trial"])
 def test_a_timeout_ends_with_completed_trials(monkeypatch, deadline, least_completed):
     pool = search(Auto(30), rounds=deadline)

@@ -114,9 +114,11 @@ class Plan:
         return due + [t for t in others if self._progress[t.number].resumable and self._steps(t) >= hindmost]
 
     def _is_due(self, trial: TrialRecord) -> bool:
-        place = self._awaiting(trial)
-        is_finalist = place and place.rank < _FINALISTS and self._progress[trial.number].resumable
-        return bool(is_finalist) or self._has_earned_more(trial)
+        """Whether its rank alone entitles it to finish. One that a spare slot has taken further is not entitled."""
+        place = self.ladder.places.get(trial.number)
+        if not (place and self._progress[trial.number].resumable) or self._steps(trial) >= self._budget.length:
+            return self._has_earned_more(trial)
+        return place.is_ahead or place.rank < _FINALISTS or place.rung not in self.ladder.rungs
 
     def _last_chance(self, ranked: list[TrialRecord]) -> list[TrialRecord]:
         """The steps that are left cannot see a trial of full length through. They may do for a shorter one."""
