@@ -1,8 +1,11 @@
 """The search benchmark's scoring, on a made-up task."""
 
 import math
+import re
+import sys
 
 import pytest
+from lab import TESTS
 from optuna.distributions import FloatDistribution
 from search import report
 from search.baselines import BASELINES
@@ -52,3 +55,11 @@ def test_families_and_tasks_count_equally_and_scores_are_kept(tmp_path):
     assert results.mean(["held-out"], "Auto", 20) == pytest.approx((0.3, 0.1 / math.sqrt(7) / 6, 14))
     judged = [(target.measured, target.verdict) for target in report.targets(results, ["held-out"])]
     assert judged[:2] == [(pytest.approx(0.75), "MISSED"), (None, "not measured")]
+
+
+@pytest.mark.slow
+def test_a_real_pool_spends_its_steps_as_the_simulated_one_does(lab):
+    script = TESTS.parent / "benchmarks" / "search" / "real.py"
+    output = lab.start([sys.executable, script, "--seeds", 2, "--budget", 2]).succeeds(220)
+    steps = [float(found) for found in re.findall(r"\| Auto.* \| ([\d.]+) ± \S+ \|\n", output)]
+    assert len(steps) == 2 and all(27 < each <= 56 for each in steps)

@@ -113,8 +113,8 @@ class AutoHooks(TrialHooks):
             self.note(
                 "saving",
                 "Auto stops trials that it would rather pause, as the objective does not both load and save a "
-                "checkpoint. A paused trial can go on later if it turns out to be among the best, so the same "
-                f"budget finds a better model. {_HOW_TO_SAVE}",
+                "checkpoint. A paused trial can go on later if it turns out to be among the best, and an "
+                f"interrupted one would lose no training. {_HOW_TO_SAVE}",
             )
 
     def after_return(self) -> None:
