@@ -165,3 +165,19 @@ def test_a_result_that_cannot_be_shown_fails_its_own_trial(pool):
     study.optimize(lambda trial: [Odd(), 10**400, 1][trial.number], n_trials=3, gpus=0)
     assert (states(study), outcomes(study)) == (["FAIL", "FAIL", "COMPLETE"], ["error", "error", "complete"])
     assert all("must return a number" in trial.user_attrs["tunequeue:error"] for trial in study.trials[:2])
+
+
+@pytest.mark.slow
+def test_a_gang_goes_on_from_a_step_past_64_bits(pool):
+    def objective(trial):
+        import os
+
+        if tunequeue.load_checkpoint() is None and tunequeue.current().rank == 0:
+            trial.report(1, 2**70)
+            tunequeue.save_checkpoint("saved")
+            os.kill(os.getpid(), 9)
+        return 0
+
+    study = pool.study()
+    study.optimize(objective, n_trials=1, gpus=0, processes=2)
+    assert (study.trials[0].value, study.trials[0].intermediate_values) == (0, {2**70: 1})

@@ -117,3 +117,31 @@ def test_a_killed_process_on_the_worker_that_has_it_does_not_confirm_the_others_
     board.post("go")
     run.wait(120)
     assert states(study) == ["COMPLETE"] * 3
+
+
+@pytest.mark.slow
+def test_the_reports_that_a_trial_brings_along_are_no_progress_of_a_bare_worker(lab, board):
+    def objective(trial):
+        if "HAS_DATA" not in os.environ:
+            raise FileNotFoundError("/data/train.csv")
+        if trial.number == 0 and not tunequeue.load_checkpoint():
+            trial.report(0, 0)
+            tunequeue.save_checkpoint("saved")
+            board.post("saved")
+            board.wait("crash")
+            os.kill(os.getpid(), signal.SIGKILL)
+        board.wait("go")
+        return 0
+
+    lab.worker("--cpu-slots", 2, "--name", "stocked", env={"HAS_DATA": "1"})
+    study = lab.study()
+    run = study.submit(objective, n_trials=4, n_jobs=2)
+    eventually(lambda: board.read("saved"))
+    bare = lab.worker("--cpu-slots", 2, "--name", "bare")
+    board.post("crash")  # it goes on at the worker with the least to do
+    eventually(lambda: "Trial 0 of" in bare.output, describe=lambda: bare.output)
+    (record,) = [worker for worker in lab.snapshot().workers if worker.name == "bare"]
+    assert [track.reports for track in record.tracks.values()] == [0]
+    board.post("go")
+    run.wait(120)
+    assert states(study) == ["COMPLETE"] * 4

@@ -45,7 +45,7 @@ class TrialAttempt:
         self._roster: Sequence[RankInfo] = ()
         self._last_report, self._advised, self._loaded = 0.0, False, False
         self._resumed_at: tuple[int, float] | None = None
-        self._tries = 0
+        self._tries, self._has_reported = 0, False
         self.current: context.Current
 
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
@@ -60,7 +60,7 @@ class TrialAttempt:
                 return ending
             with context.running_as(self, runtime.attempt_scratch(self._attempt)):
                 ending = self._train(objective, catch)
-            ending.reports = private.report_count(self._trial)
+            ending.reports = self._reports_reached()
             runtime.journal.flush()
         except BaseException as error:
             if self._attempt.number is None:
@@ -205,6 +205,7 @@ class TrialAttempt:
 
     def reporting(self, step: int) -> None:
         self._hooks.before_report(step)
+        self._has_reported = True
         self._show_life(is_report=True)
 
     def reported(self, step: int, value: float) -> None:
@@ -231,7 +232,11 @@ class TrialAttempt:
     def _show_life(self, is_report: bool = False) -> None:
         if time.monotonic() - self._last_report > _REPORT_INTERVAL:
             self._last_report = time.monotonic()
-            self._channel.send(Reported(private.report_count(self._trial) + is_report))
+            self._channel.send(Reported(self._reports_reached() + is_report))
+
+    def _reports_reached(self) -> int:
+        """How far it has got on this worker. The reports up to its checkpoint count once it has added one."""
+        return private.report_count(self._trial) if self._has_reported else 0
 
     def note(self, topic: str, text: str) -> None:
         """Put it in the trial's log, and have the run say it once."""

@@ -2,7 +2,6 @@
 
 import msgspec
 
-from tunequeue.store.ops import Claim
 from tunequeue.util.channel import MessageChannel
 
 
@@ -11,7 +10,7 @@ class _Message(msgspec.Struct, tag=True):
 
 
 class Begin(_Message):
-    claim: Claim
+    claim: bytes  # pickled, as a checkpoint's step may be too large for msgpack
 
 
 class UseTrial(_Message):

@@ -19,6 +19,7 @@ from tunequeue.optuna_ext.in_trial import TrialStudy
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.policy.outcomes import Ending
 from tunequeue.shipping import checkpoint_files, exceptions
+from tunequeue.store.ops import Claim
 from tunequeue.trial import context, endings
 from tunequeue.trial.attempt import TrialAttempt, describe, reseed_after_pause, seed_generators
 from tunequeue.trial.gang.messages import (
@@ -69,7 +70,7 @@ class Leader(TrialAttempt):
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
         def with_others(trial: optuna.Trial) -> Any:
             for line in self._lines:
-                line.send(Begin(self._claim))
+                line.send(Begin(pickle.dumps(self._claim)))
                 threading.Thread(target=self._serve, args=(line,), daemon=True).start()
             value, self._returned = objective(trial), True
             return value
@@ -173,7 +174,8 @@ class Follower:
         try:
             begin = self._receive("begin the trial")
             assert isinstance(begin, Begin)
-            self._claim, record = begin.claim, begin.claim.trial
+            self._claim: Claim = pickle.loads(begin.claim)
+            record = self._claim.trial
             attempt.number = record.number
             self._channel.send(Claimed(record.number, 0))
             self.current = describe(runtime, attempt, record)
