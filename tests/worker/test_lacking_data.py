@@ -8,6 +8,7 @@ from gates import eventually
 from lab import states
 
 import tunequeue
+from tunequeue.store import ops
 
 
 def reads_data(board, reports_first=0, wait=True):
@@ -145,3 +146,22 @@ def test_the_reports_that_a_trial_brings_along_are_no_progress_of_a_bare_worker(
     board.post("go")
     run.wait(120)
     assert states(study) == ["COMPLETE"] * 4
+
+
+@pytest.mark.slow
+def test_a_failure_in_doubt_is_left_to_the_next_run_when_its_run_is_interrupted(lab, board):
+    def objective(trial):
+        tunequeue.save_checkpoint("so that an interruption gives it time")
+        board.post("began")
+        board.wait("go")
+        raise FileNotFoundError("/data/train.csv")
+
+    for name in ("a", "b"):
+        lab.worker("--cpu-slots", 1, "--name", name)
+    study = lab.study()
+    run = study.submit(objective, n_trials=1)
+    eventually(lambda: board.read("began"))
+    ops.steer(run._handle.store, run._handle.record.id, "interrupt", grace=120)
+    board.post("go")
+    eventually(lambda: states(study) != ["RUNNING"])
+    assert states(study) == ["WAITING"]

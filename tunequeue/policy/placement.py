@@ -171,6 +171,8 @@ class _Planner:
 
     def _settle_doubts(self, backlog: _Backlog) -> None:
         run, standing = backlog.run, dict[Doubt, bool]()
+        if run.closed == "interrupted" or run.paused == "user":  # no other worker has had its chance
+            return
         starts = [start for start in self._plan.starts if start.run == run.id]
         for number, need in run.ready.items():
             if not need.doubt or self._plan.partial or any(start.number == number for start in starts):

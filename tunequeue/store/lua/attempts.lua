@@ -175,7 +175,8 @@ function ops.finish(args, raw)
     trial.began, trial.gpus = nil, nil
     local need = verdict.need or attempt.need or {}
     need.doubt = nil
-    if verdict.doubt and stands and not (attempt.stopped or trial.result or CUT_SHORT[run.closed]) then
+    local may_go_on = run.closed == 'interrupted' or not CUT_SHORT[run.closed]  -- in the next run, or in this one
+    if verdict.doubt and stands and may_go_on and not (attempt.stopped or trial.result) then
       hold_failure(run, trial, need, args, error)
     elseif verdict.state and stands then
       record_result(run, trial, args, error)
