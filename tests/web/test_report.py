@@ -118,7 +118,7 @@ def test_it_weighs_the_lead_against_what_confirm_measured_also_after_a_rename(po
         tunequeue.rename_study(study_name=name, new_name=f"{name}!", storage=pool.url)
     assert f"The lead of trial 1 {verdict}." in words(written(study))
     study.add_trial(optuna.create_trial(value=0, params={"x": 0}, distributions=only_x))
-    assert "Trial 3 was found after the last confirm" in words(written(study))
+    assert "Trial 3 is not among those that confirm ran again" in words(written(study))
 
 
 def test_the_time_for_which_a_trial_was_paused_is_no_cost(pool, board):

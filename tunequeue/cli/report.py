@@ -1,5 +1,6 @@
 """The command that writes a report."""
 
+import gc
 import os
 from pathlib import Path
 from typing import Annotated
@@ -28,6 +29,7 @@ def report(
 
     if not has_plotly():
         raise TunequeueError(PLOTLY_ADVICE)
+    gc.disable()  # a large study is millions of objects, and none is garbage
     store = reach(url, password_file).store
     entries = [catalog.by_name(store, name) for name in dict.fromkeys(studies)]
     target = (output or Path(reports.file_name(entries))).expanduser()

@@ -16,12 +16,13 @@ from optuna.trial import FrozenTrial, TrialState
 from tunequeue.errors import OptionError
 from tunequeue.optuna_ext.lineage import PARENT
 from tunequeue.optuna_ext.shared_study import SharedStudy
-from tunequeue.optuna_ext.storage import SEED
+from tunequeue.optuna_ext.storage import SEED, JournalsStorage
 from tunequeue.store import catalog
 from tunequeue.store.reconcile import reconcile
 from tunequeue.util.text import assignments, plain, short
 
 _PLAN, _SEEDS = "tunequeue:confirms", "tunequeue:seeds"  # system attributes of a study of repeats
+_INFIX = "-confirm-"  # of its name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +105,7 @@ def prepare(study: SharedStudy, func: object, chosen: Sequence[FrozenTrial], see
     name = next((e.name for e in unfinished if storage.get_study_system_attrs(e.id).get(_PLAN) == plan), None)
     if name is None:
         taken = {entry.name for entry in entries}
-        name = next(name for n in itertools.count(1) if (name := f"{study.study_name}-confirm-{n}") not in taken)
+        name = next(name for n in itertools.count(1) if (name := f"{study.study_name}{_INFIX}{n}") not in taken)
         storage.create_new_study([study.direction], name)
     repeats = SharedStudy(name, storage)
     repeats.pruner = NopPruner()
@@ -131,3 +132,16 @@ def rank(chosen: Sequence[FrozenTrial], repeats: Sequence[FrozenTrial], maximize
         candidates.append(Candidate(trial.number, trial.params, trial.values[0], values, len(own) - len(values)))
     sign = -1 if maximize else 1
     return Confirmation(sorted(candidates, key=lambda c: (c.failed > 0, sign * c.mean if c.values else math.inf)))
+
+
+def latest(storage: JournalsStorage, search: catalog.StudyEntry) -> Confirmation | None:
+    """What the search's last `confirm` has found so far, if there was one. No sampler or pruner is loaded."""
+    for entry in reversed(catalog.all_studies(storage._store)):
+        if entry.complete and _INFIX in entry.first_name:  # which spares reading every study's journal
+            plan = storage.get_study_system_attrs(entry.id).get(_PLAN, {})
+            if plan.get("of") == search.uid:
+                trials, repeats = (storage.get_all_trials(study.id, deepcopy=False) for study in (search, entry))
+                found = rank([trials[number] for number in plan["trials"]], repeats, maximize=search.signs[0] < 0)
+                found.study_name = entry.name
+                return found
+    return None

@@ -20,6 +20,8 @@ from tunequeue.web.results import Objective
 FEWEST_TRIALS = 8
 _MOST_STAGES = 12  # at which pruned trials are compared
 _FINISH = 1e300  # a step beyond all others
+_MOST_TRIALS, _MOST_CHOICES = 3000, 100  # more would make the fit slow, and no better
+_ROUNDS = 3
 _KNOTS = (2, 3, 5, 9)  # of a curve, from a straight line to a supple one
 _PENALTY = 3  # for each degree of freedom. Akaike's criterion has 2, which lets more noise in
 
@@ -36,13 +38,15 @@ def importance(
     pruned = [trial for trial in trials if trial.state == TrialState.PRUNED and not error_of(trial)]
     if len(ranked) + len(pruned) < FEWEST_TRIALS or not varied:
         return None
+    stride = (len(ranked) + len(pruned)) // _MOST_TRIALS + 1
+    ranked, pruned = ranked[::stride], pruned[::stride]
     ranks = _ranks(ranked, pruned, objective)
     if ranks.min() == ranks.max():
         return None
     ranks = (ranks - ranks.mean()) / ranks.std()
     shapes = {parameter.name: _shapes(parameter, [*ranked, *pruned]) for parameter in varied}
     curves = _fit(shapes, ranks)
-    sizes = {name: float(curves[name].var()) if name in curves else 0 for name in shapes}
+    sizes = {name: float(curve.var()) for name, curve in curves.items()}
     shares = {name: size / (sum(sizes.values()) or 1) for name, size in sorted(sizes.items(), key=lambda s: -s[1])}
     return Importance(shares, 1 - float(np.var(ranks - sum(curves.values()))))
 
@@ -85,7 +89,7 @@ def _shapes(parameter: Parameter, trials: Sequence[FrozenTrial]) -> list[np.ndar
     place = parameter.index if isinstance(parameter, Choice) else parameter.position
     x = np.array([place(trial.params[parameter.name]) for trial in trials if parameter.name in trial.params])
     taken = np.unique(x)
-    if len(taken) < 2:
+    if len(taken) < 2 or (len(taken) > _MOST_CHOICES and not parameter.ordered):
         return []
     counts = {min(count, len(taken)) for count in _KNOTS} if parameter.ordered else {len(taken)}
     shapes = []
@@ -99,15 +103,14 @@ def _shapes(parameter: Parameter, trials: Sequence[FrozenTrial]) -> list[np.ndar
 
 
 def _fit(shapes: dict[str, list[np.ndarray]], ranks: np.ndarray) -> dict[str, np.ndarray]:
-    """Each parameter's part of each rank. Curves are added, changed or dropped one by one, while the fit gains."""
+    """Each parameter's part of each rank. In turn, each gets the shape that best fits beside the others."""
     columns = np.column_stack([ranks, *(shape for own in shapes.values() for shape in own)])
     products, trials = columns.T @ columns, len(ranks)
-    changes: list[tuple[str, range]] = []
+    spans: dict[str, list[range]] = {name: [range(0)] for name in shapes}  # the columns of each shape, or none
     end = 1
     for name, own in shapes.items():
-        changes.append((name, range(0)))
         for shape in own:
-            changes.append((name, range(end, end + shape.shape[1])))
+            spans[name].append(range(end, end + shape.shape[1]))
             end += shape.shape[1]
 
     def solve(model: dict[str, range]) -> tuple[float, np.ndarray]:
@@ -120,10 +123,13 @@ def _fit(shapes: dict[str, list[np.ndarray]], ranks: np.ndarray) -> dict[str, np
         unexplained = max(1 - weights @ products[0] / trials, 1e-4)
         return math.log(unexplained) + _PENALTY * len(used) / freedom, weights
 
+    def best_with(model: dict[str, range], name: str) -> dict[str, range]:
+        return min((model | {name: span} for span in spans[name]), key=lambda changed: solve(changed)[0])
+
+    # The strongest go first, so that one which the sampler merely moved along with them finds nothing left to explain.
+    order = sorted(shapes, key=lambda name: solve(best_with({}, name))[0])
     model: dict[str, range] = {}
-    while True:
-        better = min((model | {name: span} for name, span in changes), key=lambda changed: solve(changed)[0])
-        if solve(better)[0] > solve(model)[0] - 1e-9:
-            weights = solve(model)[1]
-            return {name: columns[:, span] @ weights[span] for name, span in model.items()}
-        model = better
+    for name in order * _ROUNDS:
+        model = best_with(model, name)
+    weights = solve(model)[1]
+    return {name: columns[:, span] @ weights[span] for name, span in model.items()}

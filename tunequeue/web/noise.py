@@ -5,11 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from optuna.trial import FrozenTrial, TrialState
-
 from tunequeue.client.confirm import Candidate
-from tunequeue.store import catalog
-from tunequeue.web.results import Results
 
 
 class Lead(NamedTuple):
@@ -22,14 +18,8 @@ class Lead(NamedTuple):
     verdict: Literal["noise", "ahead", "behind"]
 
 
-class Noise(NamedTuple):
-    study_name: str  # of the repeats
-    candidates: Sequence[Candidate]
-    lead: Lead | None  # none, without two candidates that have two results each
-
-
 def lead(candidates: Sequence[Candidate], sign: int) -> Lead | None:
-    """The winner is the candidate that did best in the search.
+    """The winner is the candidate that did best in the search. None, unless it and another have two results each.
 
     A margin is noise up to one standard deviation between seeds, or two standard errors if that is more.
     """
@@ -44,27 +34,3 @@ def lead(candidates: Sequence[Candidate], sign: int) -> Lead | None:
     if abs(margin) <= max(deviation, 2 * error):
         return Lead(winner, rival, margin, deviation, "noise")
     return Lead(winner, rival, margin, deviation, "ahead" if margin > 0 else "behind")
-
-
-def measured(results: Results) -> Noise | None:
-    """What the study's latest `confirm` found."""
-    storage, own = results.storage, results.study
-    studies = catalog.all_studies(storage._store)
-    names = {f"{name}-confirm-{n + 1}" for name in (own.name, own.first_name) for n in range(len(studies))}
-    for study in reversed(studies):
-        if study.first_name in names and study.id > own.id and study.complete and len(own.signs) == 1:
-            found = _candidates(results, storage.get_all_trials(study.id, deepcopy=False))
-            return Noise(study.name, found, lead(found, own.signs[0])) if found else None
-    return None
-
-
-def _candidates(results: Results, repeats: Sequence[FrozenTrial]) -> list[Candidate]:
-    """The trials of the search that were run again, in the search's order."""
-    found: list[Candidate] = []
-    repeats = [repeat for repeat in repeats if repeat.state.is_finished()]
-    for trial in results.ranked(results.objectives[0]):
-        own = [repeat for repeat in repeats if repeat.system_attrs.get("fixed_params") == trial.params]
-        if own and all(trial.params != other.params for other in found):
-            values = [repeat.values[0] for repeat in own if repeat.state == TrialState.COMPLETE]
-            found.append(Candidate(trial.number, trial.params, trial.values[0], values, len(own) - len(values)))
-    return found

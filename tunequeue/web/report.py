@@ -8,6 +8,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial
 
+from tunequeue.client import confirm
 from tunequeue.optuna_ext import lineage, ranking
 from tunequeue.store.catalog import StudyEntry
 from tunequeue.util.text import short
@@ -48,7 +49,8 @@ class Chapter:
         objectives = results.objectives if results.best else []
         self.aspects = [Aspect(results, objective, self.cost, self.varied) for objective in objectives]
         self.failures = failures.failures(trials)
-        self.noise = noise.measured(results)
+        self.confirmed = confirm.latest(results.storage, results.study)
+        self.lead = noise.lead(self.confirmed or [], results.study.signs[0])
         self.began = min((trial.datetime_start for trial in trials if trial.datetime_start), default=None)
         self.ended = max((trial.datetime_complete for trial in trials if trial.datetime_complete), default=None)
         self.infeasible = results.counts.get("complete", 0) - len(results.complete)

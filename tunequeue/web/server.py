@@ -2,6 +2,7 @@
 
 import socket
 import socketserver
+import sys
 from collections.abc import Collection, Iterable
 from typing import Any
 from wsgiref import simple_server
@@ -43,6 +44,10 @@ def make_server(host: str, port: int, site: WSGIApplication) -> simple_server.WS
         daemon_threads = True
         request_queue_size = 64
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            if not isinstance(sys.exception(), ConnectionError):  # a browser may hang up at any time
+                super().handle_error(request, client_address)
 
     try:
         return simple_server.make_server(host, port, site, Server, _QuietHandler)
