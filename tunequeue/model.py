@@ -86,6 +86,7 @@ class Outputs(Record):
 
     host: str
     path: str
+    folder: Folder | None = None  # the script's, if it lies in that
 
 
 class TrialRecord(Record, kw_only=True):
@@ -140,6 +141,7 @@ class RunRecord(Record, kw_only=True):
 
     n_trials: int | None = None
     total_trials: int | None = None
+    extensions: list[int] = []  # the waiting trials that it is to run, if it is a call of `extend`
     n_jobs: int | None = None
     timeout: float | None = None
     sampler: str = ""  # these two are origins, as in store/lua/shared.lua

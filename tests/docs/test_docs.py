@@ -23,7 +23,10 @@ def blocks(page, language):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [f"docs/{name}.md" for name in ("first-study", "from-optuna", "top-level", "strategies", "results", "frameworks")],
+    [
+        f"docs/{name}.md"
+        for name in ("first-study", "from-optuna", "top-level", "strategies", "results", "going-on", "frameworks")
+    ],
 )
 def test_the_pages_examples_run(lab, page):
     lab.write("tune.py", "\n".join(blocks(page, "python")))

@@ -221,3 +221,14 @@ def test_a_gallery_app_computes_the_same_alone_and_in_a_multirun(pool, name, scr
     alone = curve(pool.start([sys.executable, script, *(f"{k}={v}" for k, v in trial.params.items())]).succeeds(200))
     assert curve(pool.cli("logs", study.study_name, 0)) == alone == list(trial.intermediate_values.values())
     assert (trial.value, study.user_attrs["tunequeue:source"]) == (result(alone), source)
+
+
+@pytest.mark.slow
+def test_a_rerun_gives_the_same_result_and_leaves_the_jobs_link_alone(lab):
+    lab.worker()
+    app(lab, "return cfg.doubled + len(cfg.flavour)")
+    launch(lab, "x=choice(3)").succeeds(300)
+    (link,) = lab.project.glob("multirun/*/*/0")
+    before = link.readlink()
+    assert "Result: 10.0, as in the study." in lab.cli("rerun", lab.folder.name, 0)
+    assert link.readlink() == before

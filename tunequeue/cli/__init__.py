@@ -11,7 +11,7 @@ import sys
 
 import typer
 
-from tunequeue.cli import dashboard, doctor, logs, pool, report, results, steer, sweep, watch
+from tunequeue.cli import dashboard, doctor, files, further, logs, pool, report, rerun, results, steer, sweep, watch
 from tunequeue.errors import OptionError, TunequeueError
 from tunequeue.util import descriptors
 from tunequeue.util.text import plain, refusing_other_encodings, without_password
@@ -27,6 +27,7 @@ app = typer.Typer(
 for command in (
     *(sweep.run, pool.worker, pool.up, pool.down, dashboard.dashboard, watch.status, watch.top, doctor.doctor),
     *(results.studies, results.trials, results.best, logs.logs, report.report, results.rename, results.delete),
+    *(files.fetch, rerun.rerun, further.confirm, further.extend, files.export, files.import_),
     *(steer.pause, steer.resume, steer.stop, steer.retry, steer.drain, steer.undrain),
 ):
     app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)  # else a long one is cut short

@@ -246,10 +246,12 @@ def rename(
 def delete(
     study: StudyName,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    outputs: Annotated[bool, typer.Option("--outputs", help="Also delete its trials' own folders.")] = False,
     url: Url = None,
     password_file: PasswordFile = None,
 ) -> None:
     """Delete a study, with its logs and checkpoints."""
+    from tunequeue.store.deleting import delete_outputs
     from tunequeue.store.reconcile import reconcile
 
     opened = open_study(study, url, password_file)
@@ -258,10 +260,14 @@ def delete(
     size = count(len(opened.get_trials(deepcopy=False)), "trial")
     if not yes:
         try:
-            agreed = typer.confirm(f"Delete {study!r} and its {size}, for good?")
+            agreed = typer.confirm(f"Delete {study!r} and its {size}{' with their folders' * outputs}, for good?")
         except typer.Abort:
             agreed = False
         if not agreed:
             raise TunequeueError("Nothing was deleted. Answer yes, or give --yes.")
+    left = delete_outputs(opened._store, opened._id, opened.get_trials(deepcopy=False)) if outputs else []
     opened._storage.delete_study(opened._id)
-    print(f"Deleted {study!r} and its {size}.")
+    print(f"Deleted {study!r} and its {size}{', with their folders' * (outputs and not left)}.")
+    if left:
+        print("These folders of its trials could not be reached. If they are still there, delete them by hand:")
+        print("\n".join(f"  {plain(place)}" for place in left))

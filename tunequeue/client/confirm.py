@@ -14,7 +14,7 @@ from optuna.pruners import NopPruner
 from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.errors import OptionError
-from tunequeue.optuna_ext.lineage import PARENT
+from tunequeue.optuna_ext.lineage import EXTENDS, PARENT
 from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.optuna_ext.storage import SEED, JournalsStorage
 from tunequeue.store import catalog
@@ -75,6 +75,7 @@ class Confirmation(list[Candidate]):
 def finalists(trials: Sequence[FrozenTrial], top: int, maximize: bool) -> list[FrozenTrial]:
     """The best feasible trials, each parameter set once."""
     complete = [t for t in trials if t.state == TrialState.COMPLETE and all(c <= 0 for c in t.constraints.values())]
+    complete = [trial for trial in complete if EXTENDS not in trial.system_attrs]  # their parents stand for them
     chosen: list[FrozenTrial] = []
     for trial in sorted(complete, key=lambda trial: trial.values[0], reverse=maximize):
         if len(chosen) < top and all(trial.params != other.params for other in chosen):

@@ -204,7 +204,7 @@ def check_counts(**counts: object) -> None:
 
 
 def check_one_objective(names: Iterable[str], objectives: int) -> None:
-    ranking = [name for name in names if name in ("target", "patience", "scheduler", "confirm")]
+    ranking = [name for name in names if name in ("target", "patience", "scheduler", "confirm", "extend")]
     if ranking and objectives > 1:
         raise OptionError(
             f"{ranking[0]} ranks trials by one value, and this study has {objectives}. Combine them into one."

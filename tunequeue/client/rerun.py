@@ -30,12 +30,21 @@ def record(study: optuna.Study, wanted: bool) -> Rerun | None:
         raise OptionError("rerun_script=True needs the call to be made by the script's main thread. Move it there.")
     begun = [trial.number for trial in study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
     _calls.append(Call(study.study_name, max(begun, default=-1) + 1))
-    return Rerun(list(_calls), list(unnamed), _line(), *_command_line()) if wanted else None
+    return way_here() if wanted else None
+
+
+def way_here() -> Rerun | None:
+    """The way to the run that was counted last, if the script could be run again up to it."""
+    is_main = threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process()
+    if not (is_main and script.path()) or "_ih" in vars(sys.modules["__main__"]):
+        return None
+    return Rerun(list(_calls), list(unnamed), _line(), *_command_line())
 
 
 def _line() -> int:
     main = vars(sys.modules["__main__"])
-    return [line for frame, line in traceback.walk_stack(sys._getframe()) if frame.f_globals is main][-1]
+    lines = [line for frame, line in traceback.walk_stack(sys._getframe()) if frame.f_globals is main]
+    return lines[-1] if lines else 0  # an exit hook's call comes after the script's last line
 
 
 def _command_line() -> tuple[str, list[str]]:

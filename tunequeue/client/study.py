@@ -1,20 +1,22 @@
 """Studies: Optuna's, with their trials run by the pool."""
 
+import os
 import shlex
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.pruners import BasePruner
-from optuna.samplers import BaseSampler
+from optuna.samplers import BaseSampler, GridSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from tunequeue.client import confirm, progress
+from tunequeue.client import confirm, extend, fetch, fork, progress
 from tunequeue.client.history import steps_of
 from tunequeue.client.options import Options, check_counts, check_one_objective, check_options
 from tunequeue.client.pool import Connection, connect
@@ -25,6 +27,7 @@ from tunequeue.client.storage import Storage
 from tunequeue.client.submit import Submission
 from tunequeue.client.wait import Callback, RunHandle, attend
 from tunequeue.errors import OptionError, TunequeueError
+from tunequeue.optuna_ext import private
 from tunequeue.optuna_ext.shared_study import SharedStudy
 from tunequeue.optuna_ext.storage import REPLACES
 from tunequeue.shipping import checkpoint_files, strategy
@@ -63,16 +66,20 @@ class Study(SharedStudy):
         **options: Unpack[Options],
     ) -> None:
         """Run trials on every slot that fits, and wait for them. Ctrl-C leaves unfinished ones to the next run."""
-        if (thread := threading.get_ident()) in self._optimizing:
+        if threading.get_ident() in self._optimizing:
             raise RuntimeError("Nested invocation of `Study.optimize` method isn't allowed.")
         arguments = {"func": func, "n_trials": n_trials, "timeout": timeout, "n_jobs": n_jobs, "catch": catch}
         checked = check_options({**arguments, "callbacks": callbacks, **options})
         chosen_callbacks = checked.pop("callbacks", [])
         submission = self._prepare(checked, gc_after_trial, attached=True, gated=bool(chosen_callbacks))
+        self._attend(submission, chosen_callbacks, show_progress_bar)
+
+    def _attend(self, submission: Submission, callbacks: list[Callback], show_progress_bar: bool | None) -> None:
+        thread = threading.get_ident()
         with progress.showing(self, show_progress_bar) as shown:
             self._optimizing[thread] = RunHandle(self, submission.send(), submission)
             try:
-                attend(self._optimizing[thread], shown, chosen_callbacks)
+                attend(self._optimizing[thread], shown, callbacks)
             finally:
                 del self._optimizing[thread]
 
@@ -168,6 +175,44 @@ class Study(SharedStudy):
         ranked.study_name = repeats.study_name
         return ranked
 
+    def extend(self, func: Objective, top: int = 3, **options: Any) -> None:
+        """Train the `top` best trials further, as new trials that go on from their checkpoints, and wait for them.
+
+        `func` loads the checkpoint and trains for longer. `options` are those of `optimize`.
+        """
+        self._extend(top, {"func": func, **options})
+
+    def _extend(self, top: int, arguments: dict[str, Any], can_go_on: Collection[int] | None = None) -> list[int]:
+        check_counts(top=top)
+        check_one_objective(["extend"], len(self.directions))
+        for name in arguments.keys() & {"n_trials", "total_trials", "target", "patience", "scheduler"}:
+            raise OptionError(f"extend runs one trial for each of the top best, so leave out {name}.")
+        checked = check_options({name: value for name, value in arguments.items() if name not in _OPTUNAS_SWITCHES})
+        numbers = extend.prepare(self, top, can_go_on)
+        checked |= {"n_trials": len(numbers), "extensions": numbers}
+        callbacks, collects = checked.pop("callbacks", []), arguments.get("gc_after_trial", False)
+        submission = self._prepare(checked, collects, attached=True, gated=bool(callbacks))
+        self._attend(submission, callbacks, arguments.get("show_progress_bar"))
+        return numbers
+
+    def fork(
+        self,
+        name: str,
+        distributions: Mapping[str, BaseDistribution] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> "Study":
+        """A new study that holds this one's finished trials, under the changed or added `distributions`.
+
+        `defaults` gives the old trials a value for new parameters. Trials that no longer fit are left out.
+        """
+        refit = fork.refit_to(distributions, defaults, self.get_trials(deepcopy=False))
+        old = self.sampler
+        grid = private.changed_grid(old, distributions or {}) if type(old) is GridSampler else None
+        fork.fork(self._storage, self._id, name, refit, grid)
+        forked = _with_strategy(Study(name, self._storage), grid, None)
+        forked._sampler.offer()
+        return forked
+
     def history(self, trial: int | FrozenTrial | None = None) -> list[dict[str, Any]]:
         """A row for each step of every trial, or of the one given: `number`, `step`, `value` and logged `metrics`."""
         number = trial.number if isinstance(trial, FrozenTrial) else trial
@@ -175,6 +220,10 @@ class Study(SharedStudy):
         if number is not None and not chosen:
             raise KeyError(f"{self.study_name!r} has no trial {number!r}. Give a trial, or its number.")
         return steps_of(self._store, self._id, chosen)
+
+    def fetch(self, trial: int | FrozenTrial | None = None, to: str | os.PathLike[str] | None = None) -> Path:
+        """Copy the best trial's own folder, or that of the one given, to this machine. Returns the copy's path."""
+        return fetch.fetch(self, trial, to).path
 
     def load_checkpoint(self, trial: int | FrozenTrial | None = None) -> Any:
         """What the best trial, or the one given, last saved: the object, or the path of a copy of the file."""

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from optuna.study import StudyDirection
 
-from tunequeue.client import rerun
+from tunequeue.client import kept_code, rerun
 from tunequeue.errors import ShippingError
 from tunequeue.local.pool import LocalPool
 from tunequeue.local.workers import OwnWorker, own_worker
@@ -26,7 +26,7 @@ from tunequeue.schedulers.driver import Driver
 from tunequeue.schedulers.hooks import hooks_of
 from tunequeue.schedulers.interface import Scheduler
 from tunequeue.shipping import packing, settings
-from tunequeue.store import artifacts, ops
+from tunequeue.store import artifacts, code, ops
 from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
 from tunequeue.util.text import refusing_other_encodings
@@ -60,7 +60,7 @@ class Submission:
         objective = options.pop("func"), tuple(options.pop("catch", ()))
         setup, include = options.pop("setup", None), options.pop("include", ())
         preload = traits.of_sampler((self._own_sampler or study._sampler).value).imports
-        code = packing.pack(self._package, objective, setup, include, substitute, preload, way, bool(self.worker))
+        digest = packing.pack(self._package, objective, setup, include, substitute, preload, way, bool(self.worker))
         self._size = self._package.tell()
         self._began = time.monotonic()
         self._record = RunRecord(
@@ -69,7 +69,7 @@ class Submission:
             study=study._id,
             study_name=study.study_name,
             python=PYTHON,
-            code=code,
+            code=digest,
             maximize=study.directions[0] == StudyDirection.MAXIMIZE,
             seed=str(seed),
             package=Location("redis", ""),
@@ -79,6 +79,7 @@ class Submission:
             env=settings.library_variables() | options.pop("env", {}),
             **options,
         )
+        self._kept_code = kept_code.keep(self._store, self._record, self._package, way or rerun.way_here())
 
     def _schedule(self, scheduler: Scheduler, seed: int) -> dict[str, Any]:
         """The fields of the run's record that its scheduler needs. Takes the scheduler's sampler, if it has one."""
@@ -109,6 +110,7 @@ class Submission:
         elif run.timeout is not None:
             run.timeout = max(run.timeout - (time.monotonic() - self._began), 0)
 
+        code.set_for_runs(self._store, run.study, {run.id: self._kept_code})
         self._submit(run)
         if run.scheduler:  # so that its first trials show at once, also before a worker has joined
             Driver(run).begin(self._store)

@@ -4,7 +4,7 @@ import signal
 
 import msgspec
 
-from tunequeue.model import Attempt, Card, RunRecord
+from tunequeue.model import Attempt, Card, Outputs, RunRecord
 from tunequeue.policy.outcomes import Ending
 from tunequeue.util.channel import MessageChannel
 
@@ -74,6 +74,7 @@ class Exited(_Message):
 class Claimed(_Message):
     number: int
     spent: float
+    outputs: Outputs | None = None  # a gang's is rank 0's
 
 
 class Reported(_Message):

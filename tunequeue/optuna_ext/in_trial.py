@@ -72,6 +72,7 @@ class RunningTrial(SharedTrial):
     """While Redis is away its reports are kept for later, and it is not pruned: training goes on."""
 
     def __init__(self, study: TrialStudy, trial_id: int, overseer: Overseer) -> None:
+        private.avoid_tried_cell(study, trial_id)
         super().__init__(study, trial_id)
         self._overseer = overseer
         self._own_keys: set[str] = set()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from optuna.trial import FrozenTrial
 
 PARENT = "tunequeue:parent"
+EXTENDS = "tunequeue:extends"  # a system attribute of a trial that `extend` has made: its parent too
 
 
 def lineage(trials: Sequence[FrozenTrial], number: int) -> list[FrozenTrial]:

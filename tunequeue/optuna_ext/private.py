@@ -5,13 +5,15 @@ import contextlib
 import copy
 import math
 import types
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution
-from optuna.samplers import BruteForceSampler, GridSampler
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler
 from optuna.samplers._brute_force import _TreeNode
+from optuna.search_space import IntersectionSearchSpace, _GroupDecomposedSearchSpace
 from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial
 
@@ -95,6 +97,61 @@ def last_report(trial: optuna.Trial) -> tuple[int, float]:
 
 def report_count(trial: optuna.Trial) -> int:
     return len(trial._cached_frozen_trial.intermediate_values)
+
+
+def system_attrs(trial: optuna.Trial) -> dict[str, Any]:
+    return trial.study._storage.get_trial_system_attrs(trial._trial_id)
+
+
+def value_in(distribution: BaseDistribution, value: Any) -> tuple[Any] | None:
+    """The value as the distribution has it, if it does."""
+    with contextlib.suppress(TypeError, ValueError):
+        if distribution._contains(inner := distribution.to_internal_repr(value)):
+            found = distribution.to_external_repr(inner)
+            if isinstance(found, bool) == isinstance(value, bool) and isinstance(found, str) == isinstance(value, str):
+                return (found,)
+    return None
+
+
+def forget_other_study(sampler: object, study_id: int) -> None:
+    """Clear what the sampler of a fork or of an import has cached of the study that it comes from."""
+    for part in getattr(sampler, "__dict__", {}).values():
+        if isinstance(part, IntersectionSearchSpace | _GroupDecomposedSearchSpace):
+            if part._study_id not in (None, study_id):
+                vars(part).update(vars(type(part)(part._include_pruned)))
+        elif isinstance(part, BaseSampler) and part is not sampler:
+            forget_other_study(part, study_id)
+
+
+def changed_grid(sampler: GridSampler, distributions: Mapping[str, BaseDistribution]) -> GridSampler:
+    """With the new choices, and within a new range the values that it had."""
+    space = dict(sampler._search_space)
+    for name, distribution in distributions.items():
+        if isinstance(distribution, CategoricalDistribution):
+            space[name] = list(distribution.choices)
+        elif name in space:
+            space[name] = [value for value in space[name] if value_in(distribution, value)]
+    return GridSampler(space)
+
+
+def grid_attrs(sampler: GridSampler, params: dict[str, Any]) -> dict[str, Any]:
+    """The system attributes of a trial that has tried the cell with these parameters, if there is one."""
+    with contextlib.suppress(KeyError, ValueError):
+        cell = sampler._all_grids.index(tuple(params[name] for name in sampler._param_names))
+        return {"grid_id": cell, "search_space": sampler._search_space}
+    return {}
+
+
+def avoid_tried_cell(study: optuna.Study, trial_id: int) -> None:
+    """A grid gives out its cells by trial number, though in a fork an older trial may have had that one."""
+    if not isinstance(sampler := traits.of_sampler(study.sampler).enumerator, GridSampler):
+        return
+    trials = study.get_trials(deepcopy=False)
+    own, tried = next(t for t in trials if t._trial_id == trial_id), {grid_cell(sampler, t) for t in trials}
+    untried = [cell for cell in range(grid_size(sampler)) if cell not in tried] if own.number in tried else []
+    if untried and not {"grid_id", "fixed_params"} & own.system_attrs.keys():
+        study._storage.set_trial_system_attr(trial_id, "search_space", sampler._search_space)
+        study._storage.set_trial_system_attr(trial_id, "grid_id", untried[0])
 
 
 def grid_size(sampler: GridSampler) -> int:

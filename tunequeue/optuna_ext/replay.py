@@ -37,9 +37,19 @@ class ReplayedStudy:
         return self._trials[number]
 
     def check_distribution(self, name: str, distribution: BaseDistribution) -> None:
-        first = self._distributions.setdefault(name, distribution)
-        if first is not distribution:
-            check_distribution_compatibility(first, distribution)
+        self._distributions.setdefault(name, distribution)
+        self.check_unchanged(name, distribution)
+
+    def check_unchanged(self, name: str, distribution: BaseDistribution) -> None:
+        """Raises ValueError if Optuna cannot mix the distribution with the one that the study has for this name."""
+        if (first := self._distributions.get(name, distribution)) is not distribution:
+            try:
+                check_distribution_compatibility(first, distribution)
+            except ValueError as error:
+                raise ValueError(
+                    f"{str(error).rstrip('.')}. The study has {first} for {name!r}. To change that and keep its "
+                    f"trials, go on in study.fork(NEW_NAME, distributions={{{name!r}: {distribution}}})."
+                ) from None
 
     def apply(self, entry: dict[str, Any]) -> None:
         match entry["op_code"]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from tunequeue.errors import Preempted, ShippingError
+from tunequeue.optuna_ext import private
 from tunequeue.shipping import strategy
 from tunequeue.store import ops, studies
 from tunequeue.store.client import Refused, Store
@@ -148,6 +149,7 @@ class SharedObject:
                 f"The {self._name.what} stored with this study cannot be loaded here: {error}. "
                 f"Give {self._name.what}= to load_study, or load the study where its code can be imported."
             ) from error
+        private.forget_other_study(value, self._name.study)
         if not self.attempt and type(value) is type(self._value) and hasattr(value, "__dict__"):
             vars(self._value).update(vars(value))  # the script may hold the object that it gave us
         else:

@@ -83,6 +83,17 @@ class SharedTrial(private.HookedTrial):
 
     study: SharedStudy
 
+    def _suggest(self, name: str, distribution: BaseDistribution) -> Any:
+        self.study._journal.replayed.check_unchanged(name, distribution)  # before a sampler trips on it in its own way
+        try:
+            return super()._suggest(name, distribution)
+        except ValueError as error:
+            if traits.of_sampler(self.study.sampler).enumerator:
+                error.add_note(
+                    "If the search space has changed, study.fork makes a study of the old trials in the new."
+                )
+            raise
+
     def _around_suggestion(self, draws: bool) -> contextlib.AbstractContextManager[object]:
         return self.study._sampler.locked() if draws else self.study._sampler.lock
 

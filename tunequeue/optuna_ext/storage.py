@@ -118,7 +118,7 @@ class JournalsStorage(BaseStorage):
             if trial.state == TrialState.RUNNING and "tunequeue:code" in trial.user_attrs:
                 trial = copy.copy(trial)  # from a running study: here it has no attempt, and needs one
                 trial.state = TrialState.WAITING
-            entry = entries.encode(Op.CREATE_TRIAL, study_id=0, **_trial_fields(trial))
+            entry = creation_entry(trial)
             ReplayedStudy(study_id).apply(entries.decode(entry))  # what cannot be read must fail here, not in readers
             replaces, seed = (n if isinstance(n, int) else None for n in map(trial.system_attrs.get, (REPLACES, SEED)))
             number = self._journal(study_id).write(entry, state=trial.state.name, replaces=replaces, seed=seed)
@@ -189,7 +189,8 @@ def _directions(study: catalog.StudyEntry) -> list[StudyDirection]:
     return [StudyDirection.MINIMIZE if sign > 0 else StudyDirection.MAXIMIZE for sign in study.signs]
 
 
-def _trial_fields(trial: FrozenTrial) -> dict[str, object]:
+def creation_entry(trial: FrozenTrial) -> bytes:
+    """The entry that adds the trial to a journal, as it is."""
     several = trial.values is not None and len(trial.values) > 1
     fields: dict[str, object] = {
         "state": trial.state,
@@ -204,4 +205,4 @@ def _trial_fields(trial: FrozenTrial) -> dict[str, object]:
     }
     if trial.datetime_complete:
         fields["datetime_complete"] = entries.encode_time(trial.datetime_complete)
-    return fields
+    return entries.encode(Op.CREATE_TRIAL, study_id=0, **fields)

@@ -1,9 +1,18 @@
 """Which finished trials keep their checkpoints."""
 
-from tunequeue.model import Checkpoint
+from collections.abc import Mapping
+from typing import Protocol
 
 
-def surplus(checkpoints: dict[int, Checkpoint], signs: list[int], keep: int) -> list[int]:
+class Ranked(Protocol):
+    """A checkpoint or a kept folder, with how its trial has finished."""
+
+    state: str
+    values: list[str]
+    infeasible: bool
+
+
+def surplus(checkpoints: Mapping[int, Ranked], signs: list[int], keep: int) -> list[int]:
     """The trials whose checkpoints can go. `signs` has 1 for each value to minimise, -1 to maximise.
 
     Complete, feasible trials come first. Among equals, the one that fewest others beat wins.

@@ -99,4 +99,6 @@ def hooks_of(scheduler: Scheduler) -> type[TrialHooks]:
 
 
 def hooks_for(run: RunRecord) -> type[TrialHooks]:
+    if run.extensions:
+        return pkgutil.resolve_name("tunequeue.schedulers.extension:ExtensionHooks")  # type: ignore[no-any-return]
     return hooks_of(registry.from_spec(run.scheduler)) if run.scheduler else TrialHooks

@@ -70,6 +70,12 @@ def write_manifest(file: IO[bytes], manifest: Manifest) -> None:
     file.flush()
 
 
+def read_manifest(view: memoryview) -> tuple[Manifest, int]:
+    """The manifest of the package in `view`, and where it begins."""
+    (start,) = _TRAILER.unpack(view[-_TRAILER.size :])
+    return msgspec.msgpack.decode(view[start : -_TRAILER.size], type=Manifest), start
+
+
 _namespace: dict[str, Any] = {}
 
 
@@ -83,8 +89,7 @@ class Package:
         self.path = path
         with path.open("rb") as file:  # a private mapping: trials share the pages until one writes to them
             self._view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        (start,) = _TRAILER.unpack(self._view[-_TRAILER.size :])
-        self.manifest = msgspec.msgpack.decode(self._view[start : -_TRAILER.size], type=Manifest)
+        self.manifest, _ = read_manifest(self._view)
 
     def load(self, name: str, namespace: dict[str, Any] | None = None) -> Any:
         """Unpickle one part, and bind the script's classes and functions where pickle will look for them."""

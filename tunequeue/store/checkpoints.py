@@ -16,7 +16,7 @@ import msgspec
 from tunequeue.errors import Preempted, ShippingError
 from tunequeue.model import Attempt, Checkpoint, Folder, Location, Record, RunRecord, TrialRecord
 from tunequeue.policy.retention import surplus
-from tunequeue.store import artifacts, catalog, copies, decoding, ops
+from tunequeue.store import artifacts, catalog, code, copies, decoding, ops, outputs
 from tunequeue.store.client import Refused, Store, log
 
 _LENGTH_BYTES = 4
@@ -190,7 +190,8 @@ def _remove(store: Store, study_id: int, stored: _StoredFiles, numbers: Iterable
 
 
 def collect(store: Store, study_id: int) -> None:
-    """Delete ended runs' packages, and the checkpoints of finished trials that are not among the best."""
+    """Delete ended runs' packages, and the checkpoints and kept folders of all but the best finished trials."""
+    outputs.collect(store, study_id)
     stored = _stored_files(store, study_id)
     numbers = []
     if stored.checkpoints:
@@ -199,5 +200,8 @@ def collect(store: Store, study_id: int) -> None:
 
 
 def delete_all(store: Store, study_id: int) -> None:
+    """Delete the study's files outside Redis: its checkpoints, and all else that it keeps."""
+    outputs.delete_copies(store, study_id)
+    code.delete_files(store, study_id)
     stored = _stored_files(store, study_id)
     _remove(store, study_id, stored, stored.checkpoints)

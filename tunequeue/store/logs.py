@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tunequeue.model import Attempt
+from tunequeue.store import fields
 from tunequeue.store.client import Refused, Store
 
 HEAD_BYTES, TAIL_BYTES = 32 * 1024, 96 * 1024
@@ -87,3 +88,12 @@ def curves(store: Store, study_id: int, number: int) -> dict[int, dict[str, floa
         step, _, metric = field.decode().partition(":")
         steps[int(step)][metric] = json.loads(value)
     return dict(steps)
+
+
+def restore(store: Store, study_id: int, number: int, log: bytes, steps: dict[int, dict[str, float]]) -> None:
+    """Give a trial in a draft what `read` and `curves` have returned for another."""
+    if log:
+        head, tail = log[:HEAD_BYTES], log[HEAD_BYTES:][-TAIL_BYTES - _LONGEST_OPEN_LINE :]  # with its word on the gap
+        fields.write(store, study_id, "log", {"head": head, "tail": tail, "size": b"%d" % len(head + tail)}, number)
+    points = {f"{step}:{name}": json.dumps(value).encode() for step in steps for name, value in steps[step].items()}
+    fields.write(store, study_id, "curves", points, number)

@@ -269,7 +269,9 @@ def claim(
         raise Preempted("the run no longer wants this attempt") from None
 
 
-def finish(store: Store, attempt: Attempt, ending: Ending, verdict: Verdict, usage: Usage | None = None) -> bool:
+def finish(
+    store: Store, attempt: Attempt, ending: Ending, verdict: Verdict, usage: Usage | None = None, no_files: bool = False
+) -> bool:
     """Free the attempt's slot and apply the verdict. Returns whether a finished trial has left a checkpoint."""
     usage = usage or Usage()
     attrs: dict[str, object] = {"peak_gpu_mib": usage.gpu_mib} if usage.gpu_mib else {}
@@ -293,6 +295,7 @@ def finish(store: Store, attempt: Attempt, ending: Ending, verdict: Verdict, usa
             values=ending.values or None,
             infeasible=ending.infeasible,
             mark=ending.mark,
+            no_files=no_files or None,
             gpu_mib=usage.gpu_mib if telling and usage.gpu_mib else None,
             ram_mib=usage.ram_mib if telling and usage.ram_mib else None,
         )

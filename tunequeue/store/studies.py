@@ -72,6 +72,11 @@ def offer(store: Store, name: SharedName, state: bytes, code: bytes, code_id: st
     store.call("offer_shared", [state, code], run=run, code_id=code_id, version=version, **name._asdict())
 
 
+def origins(store: Store, name: SharedName) -> list[str]:
+    """Those of the study's samplers, or of its pruners. The one last offered is last."""
+    return [origin.decode() for origin in store.call("shared_origins", study=name.study, what=name.what).raw]
+
+
 def acquire(
     store: Store, name: SharedName, holder: str | None, attempt: str | None, version: str, code_id: str
 ) -> Acquired:

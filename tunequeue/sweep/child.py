@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -28,12 +29,14 @@ class Child:
     def __init__(self, argv: list[str], environment: dict[str, str], hooks: Mapping[str, object]) -> None:
         """`hooks` names the modules of `boot` that each of the program's Pythons installs, with their settings."""
         self._settings = str(context.temporary_folder() / "boot")
-        environment = boot.environment(hooks, self._settings, environment)
+        # A debugger needs the terminal, which only the foreground's process group may read.
+        apart: dict[str, Any] = {} if context.debugging else {"stdin": subprocess.DEVNULL, "process_group": 0}
+        environment = boot.environment(
+            {**hooks, "for_pdb": None} if context.debugging else hooks, self._settings, environment
+        )
         self._pipe, writer = os.pipe()
         try:
-            self.process = subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer, env=environment, process_group=0
-            )
+            self.process = subprocess.Popen(argv, stdout=writer, stderr=writer, env=environment, **apart)
         except OSError as error:
             os.close(self._pipe)
             raise TrialError(
@@ -49,6 +52,7 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self._signal_group(signal.SIGKILL)
+        self.process.kill()
         self.process.wait()
         os.close(self._pipe)
         self._pass_on_notes()

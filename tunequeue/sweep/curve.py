@@ -15,6 +15,7 @@ class Restart(NamedTuple):
 
     saved_at: float | None  # by the clock, its last save; infinite if it saves where we do not see; None if it has not
     declared: bool  # the sweep says that the program resumes
+    extends: bool = False  # the readings so far are those of a trial that has run to its end
 
 
 class Point(NamedTuple):
@@ -79,6 +80,8 @@ class Curve:
         if (place := _place_by_counters(earlier, first)) is not None:
             return steps[place] if place < len(steps) else steps[-1] + place - len(earlier)
         values = [reading.value for reading in earlier]
+        if restart.extends and (first.value != values[0] or first.value == values[-1]):
+            return steps[-1]  # an accuracy may well come again by chance
         if first.value in values and (len(set(values)) == len(values) or first.value == values[0]):
             return steps[values.index(first.value)]  # it computes that again
         if restart.saved_at is None:

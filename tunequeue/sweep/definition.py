@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,8 @@ class Sweep:
     grace: float
     options: dict[str, Any]  # for `optimize`
     notes: list[str]
+    forked_from: str | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)  # for that study's trials, by dotted name
 
 
 def load(path: Path) -> Sweep:
@@ -108,7 +110,9 @@ def _sweep(given: Any, path: Path, document: Document) -> Sweep:
     if data.get("scheduler"):
         options["scheduler"] = strategies.scheduler(data, sampler, pruner)
     grid = isinstance(sampler, BruteForceSampler)
-    space = parameters.Reader(grid, notes).space(data["parameters"])
+    space = (reader := parameters.Reader(grid, notes)).space(data["parameters"])
+    if "from" in data and str(data["from"]) == str(data.get("name", path.stem)):
+        raise Mistake(("from",), "This is the sweep's own study. Give the fork another with `name`.")
     if tool == "nni" and list(space.members) == [nni.BATCH]:
         space = Combinations(space.members)
     metrics = _metrics(data, sampler, pruner, options)
@@ -136,6 +140,8 @@ def _sweep(given: Any, path: Path, document: Document) -> Sweep:
         grace=data.get("grace", _GRACE_SECONDS),
         options=options,
         notes=list(map(document.describe, notes)),
+        forked_from=str(data["from"]) if "from" in data else None,
+        defaults=reader.defaults,
     )
 
 

@@ -13,8 +13,9 @@ from pathlib import Path
 import optuna
 
 from tunequeue.errors import Preempted, TrialError
+from tunequeue.optuna_ext.lineage import PARENT
 from tunequeue.policy.error_texts import is_telling
-from tunequeue.sweep import by_hand, sameness, spelling, trackers, untried
+from tunequeue.sweep import by_hand, extending, sameness, spelling, trackers, untried
 from tunequeue.sweep.child import Child, die_of
 from tunequeue.sweep.command import Command, Surroundings
 from tunequeue.sweep.curve import Point, Restart
@@ -107,9 +108,13 @@ class _Leader(_Rank):
         if trial.params != known and (moved := set_aside(self.current.directory)):
             said = f"Redis has lost an earlier trial {trial.number}, whose files are now in {moved}."
             context.note("lost trial", said)
+        self.parent = extending.take_over(trial, self.current.directory)
         only = objective.metric if not objective.further_metrics else None
         self.reporter = Reporter(trial, only.name if only else None)
         self.record = Record(self.current.directory)
+        if self.parent and only and not objective.repeats[0]:
+            source = only.source or (None if only.pattern else self.reporter.known_source)
+            extending.inherit_curves(self.parent, self.record, only, objective.log, source)
         goes_on = True
         try:
             result = self._run_repeats()
@@ -127,6 +132,8 @@ class _Leader(_Rank):
             if not objective.command.asks_for("trial_dir"):
                 with contextlib.suppress(OSError):
                     self.current.directory.rmdir()  # only if it is empty
+        if self.parent and not objective.repeats[0]:
+            extending.check_went_further(trial, self.parent)
         self._compare_with_others(result)
         return result
 
@@ -142,6 +149,7 @@ class _Leader(_Rank):
         for count in range(1, len(results) + 1):
             self._report_mean(count, new=False)
         for repeat in left:
+            saved_at = last_save(self.directory(repeat)) if self.parent else saved_at
             try:
                 self.record.add_result(self._run_once(repeat, saved_at))
             except TrialError as error:
@@ -181,7 +189,8 @@ class _Leader(_Rank):
         listener = Listener(tracked, self.record, channel)
         if self.record.events:
             saves_elsewhere = command.resume == [] and not command.asks_for("trial_dir") and saved_at is None
-            listener.restart(Restart(math.inf if saves_elsewhere else saved_at, command.resume is not None))
+            extends = bool(self.parent) and not any(isinstance(event, Restart) for event in self.record.events)
+            listener.restart(Restart(math.inf if saves_elsewhere else saved_at, command.resume is not None, extends))
         with self.start(repeat, saved_at is not None, channel) as child:
             saves = SaveWatcher(child, self.current.directory if command.asks_for("trial_dir") else None)
             try:
@@ -259,8 +268,9 @@ class _Follower(_Rank):
             time.sleep(_WAIT_SECONDS)  # rank 0 answers each time, and so this ends when that does
         _, first, resuming = started
         self.values = self.objective.space.suggest(self.trial)
+        extends = PARENT in self.trial.user_attrs and extending.take_over(self.trial, self.current.directory)
         for repeat in self.objective.repeats[first:]:
-            self._run_once(repeat, resuming)
+            self._run_once(repeat, resuming or bool(extends))
             resuming = False
         return []
 

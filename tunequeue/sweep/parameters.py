@@ -30,6 +30,7 @@ class Reader:
 
     def __init__(self, grid: bool, notes: list[Mistake]) -> None:
         self._grid, self._notes = grid, notes
+        self.defaults: dict[str, Any] = {}  # by dotted name
 
     def space(self, entries: dict[str, Any]) -> Group:
         space = self._group(entries, ("parameters",))
@@ -43,6 +44,9 @@ class Reader:
 
     def _group(self, entries: dict[str, Any], keys: Keys) -> Group:
         members = {name: self._parameter(_without_when(entry), (*keys, name)) for name, entry in entries.items()}
+        for key, entry in entries.items():
+            if _has_default(entry):
+                self._note_default(members[key], entry["default"], (*keys, key))
         conditions = {
             name: _condition(entry["when"], members, (*keys, name, "when"))
             for name, entry in entries.items()
@@ -58,6 +62,16 @@ class Reader:
             member = members.pop(name)
             ordered[name] = Conditional(member, conditions[name]) if name in conditions else member
         return Group(ordered)
+
+    def _note_default(self, parameter: Parameter, value: Any, keys: Keys) -> None:
+        name = ".".join(str(key) for key in keys if key != "parameters")
+        try:
+            parameter.params_for(value, name)
+        except NotAValue as error:
+            raise Mistake(
+                (*keys, "default"), f"The old trials would be outside the space: {' '.join(error.args)}."
+            ) from None
+        self.defaults[name] = value
 
     def _parameter(self, entry: Any, keys: Keys) -> Parameter:
         try:
@@ -169,7 +183,13 @@ class Reader:
 
 
 def _without_when(entry: Any) -> Any:
-    return {key: value for key, value in entry.items() if key != "when"} if isinstance(entry, dict) else entry
+    beside = ("when", "default") if _has_default(entry) else ("when",)
+    return {key: value for key, value in entry.items() if key not in beside} if isinstance(entry, dict) else entry
+
+
+def _has_default(entry: Any) -> bool:
+    """In a group, `default` is a parameter's name."""
+    return isinstance(entry, dict) and "default" in entry and not all(isinstance(v, dict) for v in entry.values())
 
 
 def _condition(when: dict[str, Any], members: dict[str, Parameter], keys: Keys) -> dict[str, list[Any]]:

@@ -97,12 +97,13 @@ _WANDB_PARAMETER = {
 WANDB_PARAMETER_KEYS = set(_WANDB_PARAMETER)
 _RANGE = {"low": _NUMBER, "high": _NUMBER, "log": _SWITCH, "step": _POSITIVE, "type": {"enum": ["int", "float"]}}
 _WHEN = {"when": {"description": "The values that other parameters must have.", "type": "object", "minProperties": 1}}
+_DEFAULT = {"default": {"description": "With `from`: the value that the old trials had, if the parameter is new."}}
 _NNI_KEYS = {"_type": {"enum": ["choice", *NNI_TYPES]}, "_value": {"type": "array", "minItems": 1}}
 _NNI_OPTION = {
     "additionalProperties": {"if": _having("_type", "_value"), "then": {"$ref": "#/$defs/nni"}},
 }
 _NNI = {
-    **_keys(_NNI_KEYS | _WHEN, "_type", "_value"),
+    **_keys(_NNI_KEYS | _WHEN | _DEFAULT, "_type", "_value"),
     "if": {"properties": {"_type": {"enum": list(NNI_TYPES)}}},
     "then": {"properties": {"_value": {"items": _NUMBER}}},
     "else": {"properties": {"_value": {"items": _NNI_OPTION}}},
@@ -115,11 +116,11 @@ _PARAMETER = {
         "then": {"$ref": "#/$defs/nni"},
         "else": {
             "if": {**_having(*_WANDB_PARAMETER), "not": _having("low", "high")},
-            "then": _keys(_WANDB_PARAMETER | _WHEN),
+            "then": _keys(_WANDB_PARAMETER | _WHEN | _DEFAULT),
             "else": {
                 "if": {"additionalProperties": {"type": "object"}, "not": _having("when", *_RANGE), "minProperties": 1},
                 "then": _PARAMETERS,
-                "else": _keys(_RANGE | _WHEN, "low", "high"),
+                "else": _keys(_RANGE | _WHEN | _DEFAULT, "low", "high"),
             },
         },
     },
@@ -188,6 +189,7 @@ _EARLY_TERMINATE = {
 }
 _TOP = {
     "name": {"description": "The study's name. Default: the file's.", "type": ["string", "integer"], "minLength": 1},
+    "from": {"description": "Begin as a fork of this study.", "type": ["string", "integer"], "minLength": 1},
     "description": {"description": "Kept with the study.", "type": "string"},
     "command": {
         "description": "The program and its arguments, with {args}, {PARAMETER}, {trial_dir} and others. No shell.",

@@ -25,7 +25,7 @@ from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.policy.gangs import RankInfo
 from tunequeue.policy.outcomes import Ending
 from tunequeue.schedulers.hooks import Completed, Unfit, hooks_for
-from tunequeue.store import checkpoints, ops
+from tunequeue.store import artifacts, checkpoints, ops
 from tunequeue.store.client import Refused
 from tunequeue.store.studies import Fence
 from tunequeue.trial import context, endings, resources
@@ -79,15 +79,15 @@ class TrialAttempt:
             shared.refresh()
         with study._lock_for_hooks():
             shortage = exhaustion.shortage(study) if attempt.number is None else None
-            outputs = Outputs(runtime.spec.host, storable(str(runtime.outputs_root())))
+            shared_folder = runtime.run.folder if artifacts.find_folder(runtime.run.folder) else None
+            outputs = Outputs(runtime.spec.host, storable(str(runtime.outputs_root())), shared_folder)
             claim = ops.claim(runtime.store, attempt, os.urandom(6).hex(), outputs, not shortage, self._roster)
             if claim is None:
                 return Ending(shortage or "deferred")
             self._claim, record = claim, claim.trial
             attempt.number = record.number
-            self._channel.send(
-                Claimed(record.number, claim.checkpoint.spent if claim.checkpoint and not record.source else 0)
-            )
+            spent = claim.checkpoint.spent if claim.checkpoint and not record.source else 0
+            self._channel.send(Claimed(record.number, spent, record.outputs))
             runtime.journal.set_fence(Fence(attempt.id, record.number))
             runtime.storage.trial_id = runtime.run.study * TRIALS_PER_STUDY + record.number
             self._hooks = hooks_for(runtime.run)(runtime.run, record, self._study_trials, self.note)
@@ -145,7 +145,7 @@ class TrialAttempt:
         except optuna.TrialPruned:
             return self._tell(None, TrialState.PRUNED)
         except Completed:
-            values = _as_values(self._last()[1], 1)
+            values = as_values(self._last()[1], 1)
             return self._tell(values, TrialState.COMPLETE) if values else self._tell(None, TrialState.PRUNED)
         except Unfit as unfit:
             failure = endings.of_objective(unfit.error.with_traceback(unfit.__traceback__), self._runtime, False, ())
@@ -153,7 +153,7 @@ class TrialAttempt:
         except BaseException as error:
             failure = endings.of_objective(error, self._runtime, bool(self._attempt.cards), catch)
         else:
-            if values := _as_values(value, wanted := len(self._study.directions)):
+            if values := as_values(value, wanted := len(self._study.directions)):
                 return self._tell(values, TrialState.COMPLETE)
             numbers = "a number" if wanted == 1 else f"{wanted} numbers"
             failure = Ending("error", f"the objective returned {value!r:.200}; it must return {numbers}, and no NaN")
@@ -191,7 +191,7 @@ class TrialAttempt:
         finally:
             self._study._telling = False
         if state == TrialState.PRUNED:  # not the journal's last report, which may be an earlier attempt's
-            values = _as_values(self._last()[1], 1)
+            values = as_values(self._last()[1], 1)
         return Ending(
             "complete" if state == TrialState.COMPLETE else "pruned",
             values=list(map(json.dumps, values or ())),
@@ -278,7 +278,7 @@ def announce_waits(runtime: RunRuntime, study: TrialStudy, channel: Channel, att
         shared.meanwhile = runtime.journal.sync
 
 
-def _as_values(returned: Any, wanted: int) -> list[float]:
+def as_values(returned: Any, wanted: int) -> list[float]:
     """Nothing, unless the objective returned the right count of numbers."""
     items = returned if isinstance(returned, Sequence) else [returned]
     with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):

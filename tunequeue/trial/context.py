@@ -50,6 +50,7 @@ class Running(Protocol):
 
 running: Running | None = None
 in_trial_process = False
+debugging = False  # under `rerun --pdb`
 _scratch: Path | None = None
 _temporary_folders: list[Path] = []
 

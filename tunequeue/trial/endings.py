@@ -4,6 +4,7 @@ import errno
 import sys
 import traceback
 from collections.abc import Iterator
+from types import TracebackType
 
 from tunequeue.errors import Preempted, Released, TrialError, Unavailable
 from tunequeue.policy.error_texts import classify_error
@@ -30,11 +31,16 @@ def _describe(error: BaseException) -> str:
     return storable("".join(traceback.format_exception_only(error)).strip())
 
 
-def _with_traceback(kind: EndingKind, error: BaseException, message: str = "") -> Ending:
+def users_frames(error: BaseException) -> TracebackType | None:
+    """Its traceback, from the first frame that is not ours."""
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("tunequeue."):
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    return frames
+
+
+def _with_traceback(kind: EndingKind, error: BaseException, message: str = "") -> Ending:
+    text = "".join(traceback.format_exception(type(error), error, users_frames(error)))
     if type(error) is TrialError:  # a sweep's program has failed, and our frames say nothing of why
         text = ""
     if isinstance(error, SystemExit):

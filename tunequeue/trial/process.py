@@ -36,6 +36,19 @@ def pool_storage() -> object:
     return _process and _process.runtime.storage
 
 
+def current_runtime() -> RunRuntime:
+    assert _process
+    return _process.runtime
+
+
+def load_alone(runtime: RunRuntime) -> tuple[Any, Any]:
+    """The study and the objective, in a process that has no worker."""
+    global _process
+    _process = _Process(runtime, Channel(socket.socket()))
+    runtime.on_loading = lambda what: None
+    return _process.study, _process._load()[0]
+
+
 class _Process:
     def __init__(self, runtime: RunRuntime, channel: Channel) -> None:
         self.runtime, self._channel = runtime, channel
@@ -78,7 +91,7 @@ class _Process:
         for stand_in in self.runtime.stand_ins:  # the script's own object becomes the study, wherever it is held
             with contextlib.suppress(KeyError):  # it has been deleted
                 study = study_named(stand_in.study_name)
-                stand_in.__class__, stand_in.__dict__ = TrialStudy, vars(study)
+                stand_in.__class__, stand_in.__dict__ = type(study), vars(study)
         if call := self.runtime.call:
             objective, catch = call["func"], tuple(call.get("catch", ()))
         else:
@@ -98,7 +111,7 @@ def serve(runtime: RunRuntime, connection: socket.socket) -> NoReturn:
 def _first_assignment(channel: Channel) -> Assignment:
     context.in_trial_process = True
     if not isinstance(assignment := channel.receive(), Assignment):
-        _exit()
+        leave()
     _report_hangs(assignment)
     return assignment
 
@@ -120,7 +133,7 @@ def _serve(runtime: RunRuntime, channel: Channel, assignment: object, last_inher
     except Exception:
         traceback.print_exc()
     finally:
-        _exit()
+        leave()
 
 
 def _report_hangs(assignment: Assignment) -> None:
@@ -146,14 +159,14 @@ def _flush(files: Iterable[IO[Any]] = ()) -> None:
             stream.flush()
 
 
-def _exit() -> NoReturn:
+def leave(status: int = 0) -> NoReturn:
     """What the interpreter does for users' code at exit, without tearing down the fork server's modules."""
     try:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         _flush(file for file in gc.get_objects() if type(file) in (io.TextIOWrapper, io.BufferedWriter))
     finally:
-        os._exit(0)
+        os._exit(status)
 
 
 def main() -> None:
@@ -170,7 +183,7 @@ def main() -> None:
         try:
             channel.send(Ended(endings.of_preparation(error, None)))
         finally:
-            _exit()
+            leave()
 
     try:
         runtime = RunRuntime(assignment.spec, lambda what: channel.send(Loading(what)))

@@ -90,6 +90,13 @@ def gib(mib: float) -> str:
     return f"{mib / 1024:.1f} GiB"
 
 
+def size(byte_count: int) -> str:
+    for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if byte_count >= factor:
+            return f"{byte_count / factor:,.1f} {unit}"
+    return count(byte_count, "byte")
+
+
 def duration(seconds: float) -> str:
     if seconds < 9.95:
         return f"{seconds:.1f} s"

@@ -25,7 +25,7 @@ from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
 from tunequeue.util.outage import Outage
 from tunequeue.util.text import duration, refusing_other_encodings
-from tunequeue.worker import host, registration
+from tunequeue.worker import files, host, registration
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.config import Config
 from tunequeue.worker.dispatcher import Dispatcher
@@ -103,6 +103,7 @@ class Daemon:
                 if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
                     loop.add_signal_handler(stop, self._leave)
             threading.Thread(target=self._listen, args=(loop,), daemon=True).start()
+            files.start_answering(self._store, self.record.id, self._finished.is_set)
             await self.heartbeat()
             on_ready()
             await self._supervise()

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import logging
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
@@ -14,16 +15,17 @@ import msgspec
 
 from tunequeue.forkserver import protocol
 from tunequeue.forkserver.handle import ForkServerHandle, TrialProcess, describe_exit
-from tunequeue.model import Attempt, Doubt, PoolSnapshot, RunRecord, Track, Usage, Worker
+from tunequeue.model import Attempt, Doubt, Outputs, PoolSnapshot, RunRecord, Track, Usage, Worker
 from tunequeue.policy import doubts, fit
 from tunequeue.policy.demand import serves
 from tunequeue.policy.devices import gpu_names
 from tunequeue.policy.error_texts import headline, trips_on_uuid
-from tunequeue.policy.outcomes import Circumstances, Ending, judge
+from tunequeue.policy.outcomes import Circumstances, Ending, Verdict, judge
 from tunequeue.store import logs, ops
+from tunequeue.store.outputs import Result, wants_copy
 from tunequeue.util import processes
 from tunequeue.util.text import duration, plain, storable
-from tunequeue.worker import blame, watchdog
+from tunequeue.worker import blame, files, watchdog
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.gpu.monitor import GpuMonitor
 from tunequeue.worker.limits import Limits
@@ -86,6 +88,7 @@ class AttemptSupervisor:
         self._watchdog = watchdog.Watchdog(run, self.usage, limited=attempt.index == 0)
         self._overdue = ""
         self._track, self._reports = daemon.record.tracks.setdefault(run.id, Track()), 0
+        self._outputs: Outputs | None = None
         self._sending: asyncio.Task[None] | None = None
         self.task = asyncio.create_task(self._execute())
 
@@ -235,7 +238,8 @@ class AttemptSupervisor:
         match message:
             case protocol.Loading(what):
                 self.usage.loading = what
-            case protocol.Claimed(number, spent):
+            case protocol.Claimed(number, spent, outputs):
+                self._outputs = outputs
                 self.attempt.number, self._began = number, time.monotonic()
                 self._watchdog.begin_trial(spent)
             case protocol.Reported(reports):
@@ -345,12 +349,25 @@ class AttemptSupervisor:
             ending = msgspec.structs.replace(ending, message=f"rank {attempt.index}: {ending.message}")
 
         verdict = judge(ending, attempt, await self._circumstances(ending))
-        if await daemon.call(ops.finish, attempt, ending, verdict, usage):
+        no_files = self._outputs is not None and await asyncio.to_thread(files.is_empty, self._outputs)
+        copied = not no_files and await self._keep_folder(ending, verdict)
+        if await daemon.call(ops.finish, attempt, ending, verdict, usage, no_files) or copied:
             daemon.collector.add(self.run.study)
         if attempt.number is not None and (ending.message or not attempt.index):
             what = "is tried elsewhere" if verdict.doubt else verdict.outcome or f"goes on ({ending.kind})"
             detail = plain(f": {headline(ending.message)}" if ending.message else "")
             log.info("Trial %d of %r: %s%s", attempt.number, self.run.study_name, what, detail)
+
+    async def _keep_folder(self, ending: Ending, verdict: Verdict) -> bool:
+        """Before the result, so that a run that has ended has its best folders. A call of `end` cuts this short."""
+        if not (self._outputs and verdict.state and wants_copy(self.run, self._outputs)):
+            return False
+        self.usage.doing, given_up = "keeping a copy of its folder", threading.Event()
+        result = Result(verdict.state, ending.values, ending.infeasible)
+        self._woken.clear()
+        await self._unless_ended(self._daemon.call(files.keep, self.run, self.attempt, self._outputs, result, given_up))
+        given_up.set()
+        return True
 
     def _note_shortage(self, ending: Ending) -> None:
         daemon, gang = self._daemon, self.attempt.rank and self.attempt.rank.gang

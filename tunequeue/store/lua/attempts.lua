@@ -65,6 +65,8 @@ function ops.claim(args)
     trial.attempt, trial.code, trial.claim, trial.tries = attempt.id, run.code, args.claim, (trial.tries or 0) + 1
     trial.began, trial.gpus = real_time(), args.gpus
     trial.outputs = {host = args.outputs.host, path = args.outputs.path .. '/' .. trial.number}
+    trial.outputs.folder = args.outputs.folder
+    write_trace(run, trial, attempt)
     local attrs = {host = args.hosts, gpus = {json = args.gpus}, seed = trial.seed, code = run.code, attempts = trial.tries}
     if number then
       for name, value in pairs(attrs) do write_attr(study, number, name, value) end
@@ -165,6 +167,7 @@ function ops.finish(args, raw)
     if held[1] and held[2] == attempt.id then unlock(key) end
   end
 
+  if number and args.no_files then note_no_files(study, number) end
   local trial = number and open_trial(study, number)
   if trial then
     trial.attempt = nil

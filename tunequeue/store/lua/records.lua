@@ -16,6 +16,7 @@ local KEY = {
   workers = 'tunequeue:workers',        -- hash: id -> Worker
   leases = 'tunequeue:leases',          -- sorted set: worker by the end of its lease
   dispatcher = 'tunequeue:dispatcher',  -- hash: worker, protocol, round, expires
+  drafts = 'tunequeue:drafts',          -- sorted set: the id of a study that is being put together, by its lease's end
   drained = 'tunequeue:drained',        -- set of NAME and NAME:GPU
 }
 
@@ -31,6 +32,11 @@ local STUDY_PARTS = {
   'pruners',      --   code_id, code, holder, expires), and a list `sampler:ORIGIN:free` that wakes its waiters
   'checkpoints',  -- hash: number -> Checkpoint
   'blobs',        -- hash: name -> bytes
+  'traces',       -- hash: number -> Trace, for each trial that has begun
+  'folders',      -- hash: number -> KeptFolder, for the best finished trials
+  'code',         -- hash: a run's id -> KeptCode
+  'code:parts',   -- hash: digest -> Kept
+  'pieces',       -- hash: "NAME#INDEX" -> a piece of a Kept file that lies in Redis
   'litter',       -- set of the Locations of ended runs' packages, until they are deleted
   'runs',         -- hash: id -> RunRecord, once it has ended
 }

@@ -40,6 +40,14 @@ function ops.submit(args, raw)
   run.served, run.caller_until = time, time + CALLER_LEASE
   run.deadline = run.timeout and real_time() + run.timeout
   put(KEY.runs, run.id, run)
+  for _, number in ipairs(run.extensions or {}) do
+    local trial = open_trial(run.study, number)
+    if trial and trial.state == 'waiting' then
+      enlist(run, trial)
+      set_state(run.study, trial, 'ready')
+    end
+  end
+  if run.extensions then run.n_trials = run.places end
   raise_event(run, RUN_EVENT)
   if reaches_target(run, run.best) then close_run(run, 'target') end
   if is_over(run) then end_run(run) end

@@ -10,17 +10,22 @@ function ops.try_writing()
   return {}
 end
 
+local function make_study(args, first_entry)
+  call('SET', KEY.format, FORMAT)
+  local id = call('INCR', KEY.last_study)
+  call('HSET', study_key(id, 'about'), 'name', args.name, 'uid', args.uid, 'signs', json_list(args.signs))
+  call('RPUSH', study_key(id, 'journal'), first_entry)
+  return id
+end
+
 function ops.create_study(args, raw)
   local existing = call('HGET', KEY.studies, args.name)
   if existing then  -- the same uid means that this call is being repeated
     if about(existing, 'uid') == args.uid then return {id = tonumber(existing)} end
     return refused('exists')
   end
-  call('SET', KEY.format, FORMAT)
-  local id = call('INCR', KEY.last_study)
+  local id = make_study(args, raw[1])
   call('HSET', KEY.studies, args.name, id)
-  call('HSET', study_key(id, 'about'), 'name', args.name, 'uid', args.uid, 'signs', json_list(args.signs))
-  call('RPUSH', study_key(id, 'journal'), raw[1])
   return {id = id}
 end
 
@@ -56,7 +61,7 @@ function ops.delete_study(args)
   local study, name = args.study, about(args.study, 'name')
   if not name then return refused('no_study') end
   if #where(KEY.runs, 'study', study) > 0 then return refused('running') end
-  call('HDEL', KEY.studies, name)
+  if call('ZREM', KEY.drafts, study) == 0 then call('HDEL', KEY.studies, name) end
   for _, json in ipairs(call('HVALS', study_key(study, 'open'))) do
     local trial = decode(json)
     if trial and trial.source then set_source(study, trial, nil) end
@@ -79,6 +84,7 @@ local function add_trial(study, note, entry)
   call('RPUSH', study_key(study, 'journal'), entry)
   local trial = new_record(study)
   trial.seed = note.seed
+  set_source(study, trial, note.source)
   if note.state == 'WAITING' or note.state == 'RUNNING' then
     set_state(study, trial, string.lower(note.state))
   else

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "TUNEQUEUE_BOOT"
+ASIDE = "TUNEQUEUE_ASIDE"  # set for a rerun or a repeat of `confirm`, whose number is another trial's in the search
 WRITTEN = "TUNEQUEUE_WRITTEN"  # names the file that lists the frozen files which this attempt has written
 GPUS = "TUNEQUEUE_GPUS"  # what the trial was given, as gpus.py describes it
 SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")

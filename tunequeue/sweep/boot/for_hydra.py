@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import _guarded, note, readings, when_imported
+from . import ASIDE, _guarded, note, readings, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def install(settings: dict[str, Any]) -> None:
         def run_and_tell(task_function: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
             chosen = config.hydra.runtime.get("choices", {}).get("hydra/sweeper") == "tunequeue"
             is_first = os.environ.get("LOCAL_RANK", "0") == "0"  # Lightning starts the app again for each GPU
-            if chosen and is_first:
+            if chosen and is_first and ASIDE not in os.environ:
                 _guarded("Hydra", _link, utils.HydraConfig, config)
             job = run_job(task_function, config, *args, **kwargs)
             if (chosen or settings["needed"]) and is_first and job.status.name == "COMPLETED":

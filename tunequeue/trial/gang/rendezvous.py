@@ -59,19 +59,31 @@ def meet(runtime: RunRuntime, channel: Channel, attempt: Attempt, rank: Rank) ->
 
     with _or_decline(channel, rank, f"{where}, port {first.port}", check_gang):
         lines = _admit(door, len(roster) - 1, first.secret) if door else [_call(address, first)]
-        _set_variables(rank, len(roster), address, first.torch_port, lines)
-    if torch := sys.modules.get("torch"):
-        device = resources.device(attempt)
-        if device != "cpu":
-            torch.cuda.set_device(device)
-        # On one host a file will do, and then nothing listens beyond loopback.
-        store = f"file://{runtime.scratch}/gang-{rank.gang}" if rank.nodes == 1 else "env://"
+        _set_variables(rank, len(roster), address, first.torch_port, lines[0].socket.getsockname()[0])
+    if "torch" in sys.modules:
         with _or_decline(channel, rank, f"{where}, port {first.torch_port}", check_gang):
-            backend, on_gpu = ("gloo", {}) if device == "cpu" else ("nccl", {"device_id": torch.device(device)})
-            # The others wait in an exchange while rank 0 waits for Redis, a disk or its population.
-            timeout = timedelta(seconds=outage_seconds() + _EXCHANGE_SECONDS)
-            torch.distributed.init_process_group(backend, store, timeout, len(roster), rank.index, **on_gpu)
+            _start_torch(attempt, rank, len(roster), str(runtime.scratch))
     return Gang(roster, lines)
+
+
+def meet_on_one_host(attempt: Attempt, rank: Rank, port: int, folder: str) -> None:
+    """As `meet`, for ranks that share a `folder` and have nothing to say to each other."""
+    _set_variables(rank, rank.local_size, LOOPBACK, port, LOOPBACK)
+    if "torch" in sys.modules:
+        _start_torch(attempt, rank, rank.local_size, folder)
+
+
+def _start_torch(attempt: Attempt, rank: Rank, size: int, folder: str) -> None:
+    torch = sys.modules["torch"]
+    device = resources.device(attempt)
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    # On one host a file will do, and then nothing listens beyond loopback.
+    store = f"file://{folder}/gang-{rank.gang}" if rank.nodes == 1 else "env://"
+    backend, on_gpu = ("gloo", {}) if device == "cpu" else ("nccl", {"device_id": torch.device(device)})
+    # The others wait in an exchange while rank 0 waits for Redis, a disk or its population.
+    timeout = timedelta(seconds=outage_seconds() + _EXCHANGE_SECONDS)
+    torch.distributed.init_process_group(backend, store, timeout, size, rank.index, **on_gpu)
 
 
 def _way_to(url: str) -> tuple[str, str]:
@@ -179,7 +191,7 @@ def _authenticate(connected: socket.socket, secret: str, *steps: Callable[..., N
     return RankChannel(connected)
 
 
-def _set_variables(rank: Rank, size: int, address: str, port: int, lines: list[RankChannel]) -> None:
+def _set_variables(rank: Rank, size: int, address: str, port: int, own_address: str) -> None:
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), rank.index),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
@@ -193,7 +205,7 @@ def _set_variables(rank: Rank, size: int, address: str, port: int, lines: list[R
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
     # Left alone, gloo offers the address of the host's name, and NCCL may take a container bridge.
-    own = lines[0].socket.getsockname()[0].removeprefix("::ffff:")
+    own = own_address.removeprefix("::ffff:")
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
