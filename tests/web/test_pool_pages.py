@@ -2,14 +2,20 @@
 
 import html
 import re
+import shutil
 
 import optuna
 import pytest
 from gates import eventually
+from lab import hiding
 from selenium.webdriver import ActionChains, Keys
 from served import MARKUP, Dashboard, errors, fits_a_phone, shows, text_of
 
 import tunequeue
+
+
+def file_links(dashboard, trial):
+    return re.findall(r'href="/pool([^"]*/files/[^"]*)"', dashboard.pool(trial).text)
 
 
 def test_a_finished_trial_shows_its_output_curves_and_error_as_text(pool, dashboard):
@@ -31,10 +37,8 @@ def test_a_finished_trial_shows_its_output_curves_and_error_as_text(pool, dashbo
     assert "0.25 at step 3" in own
 
 
-@pytest.mark.slow
-def test_files_are_only_ever_saved_and_only_from_the_trials_folder(pool):
-    dashboard = Dashboard(pool, "--url", pool.url)
-    names = ["page.html", "plots/a b#é?.svg"]
+def test_files_are_only_ever_saved_and_only_from_the_trials_folder(pool, dashboard):
+    names = ["page.html", "\udcff", "plots/a b#é?.svg"]
     secret = pool.write("secret.txt", "not a trial's")
 
     def objective(trial):
@@ -42,21 +46,42 @@ def test_files_are_only_ever_saved_and_only_from_the_trials_folder(pool):
         (folder / "plots").mkdir()
         (folder / "link").symlink_to(secret)
         for name in names:
-            (folder / name).write_text(f"<script>{name}</script>")
+            (folder / name).write_text(f"<script>{name!a}</script>")
         return 0
 
     study = pool.study()
     study.optimize(objective, n_trials=1)
     trial = f"/studies/{study._id}/trials/0"
-    links = re.findall(r'href="/pool([^"]*/files/[^"]*)"', dashboard.pool(trial).text)
+    links = eventually(lambda: file_links(dashboard, trial))
     answers = list(map(dashboard.pool, links))
-    assert [answer.text for answer in answers] == [f"<script>{name}</script>" for name in names]
+    assert [answer.text for answer in answers] == [f"<script>{name!a}</script>" for name in names]
     for answer in answers:
         assert answer.headers["Content-Type"] == "application/octet-stream"
         assert answer.headers["Content-Disposition"].startswith("attachment;")
         assert answer.headers["X-Content-Type-Options"] == "nosniff"
     for path in ("link", "../../../token", "..%2f..%2f..%2ftoken", str(secret), "plots", "a%00b", "x" * 300):
         assert dashboard.pool(f"{trial}/files/{path}").status == 404
+
+
+@pytest.mark.slow
+def test_files_come_from_a_worker_that_shares_no_disk_and_outlast_it(lab, board):
+    def objective(trial):
+        (tunequeue.current().directory / "model.pt").write_bytes(bytes(range(256)) * 20_000)
+        board.wait("go")
+        return 0
+
+    worker = lab.worker(wrap=hiding(lab.project))
+    dashboard = Dashboard(lab, "--url", lab.url)
+    study = lab.study()
+    run, trial = study.submit(objective, n_trials=1), f"/studies/{study._id}/trials/0"
+    [link] = eventually(lambda: file_links(dashboard, trial))
+    eventually(lambda: dashboard.pool(link).body == bytes(range(256)) * 20_000)
+    board.post("go")
+    run.wait(60)
+    worker.kill_tree()
+    for home in lab.folder.glob("home-*"):
+        shutil.rmtree(home)
+    assert dashboard.pool(link).body == bytes(range(256)) * 20_000
 
 
 def test_what_does_not_exist_is_named_and_long_lists_have_pages(pool, dashboard):

@@ -1,6 +1,7 @@
 """Our own pages below /pool. They only read, but they show logs and files, so they need the token."""
 
 import hmac
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -26,12 +27,13 @@ _PAGE_HEADERS = {
     "style-src 'self' 'unsafe-inline'; img-src data: blob:; base-uri 'none'",
 }
 _TRIALS_ON_A_PAGE = 100
-_MOST_FILES, _MOST_METRICS = 500, 24
+_MOST_METRICS = 24
 
 
 class PoolPages:
     def __init__(self, storage: JournalsStorage, token: str) -> None:
         self._storage, self._store, self._token = storage, storage._store, token
+        self._listings = files.Listings(self._store)
         self.app = app = bottle.Bottle()
         study, trial = "/pool/studies/<study_id:int>", "/pool/studies/<study_id:int>/trials/<number:int>"
         routes: dict[str, Callable[..., object]] = {
@@ -39,7 +41,7 @@ class PoolPages:
             study: self.study,
             f"{study}/report": self.report,
             trial: self.trial,
-            f"{trial}/files/<path:re:(?s:.+)>": self.file,
+            f"{trial}/files/<path:re:(?s:.*)>": self.file,
         }
         for rule, route in routes.items():
             app.get(rule, callback=route, apply=[self._for_token_holders])
@@ -129,12 +131,15 @@ class PoolPages:
             curves=[(name, curve, figures.curves(name, {name: curve})) for name, curve in curves[:_MOST_METRICS]],
             more_curves=[name for name, _ in curves[_MOST_METRICS:]],
             plotly_advice="" if has_plotly() else PLOTLY_ADVICE,
-            files=files.listing(self._store, results.study, trial, _MOST_FILES),
+            files=self._listings.latest(results.study, trial),
         )
 
     def file(self, study_id: int, number: int, path: str) -> object:
         results = self._results(study_id)
-        return _download(files.open_file(self._store, results.study, _trial(results, number), path), path)
+        # Not `path`, from which Bottle drops the bytes that are not UTF-8.
+        name = os.fsdecode(bottle.request.environ["bottle.raw_path"].partition("/files/")[2].encode("latin-1"))
+        bottle.response.content_length, content = files.read(self._store, results.study, _trial(results, number), name)
+        return _download(content, name)
 
 
 _TOKEN_ADVICE = (

@@ -57,7 +57,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"asset": asset, "command": _command, "version": __version__}
     environment.filters |= {"counted": text.count, "duration": text.duration, "gib": text.gib}
     environment.filters |= {"assignments": text.assignments, "state": results.state_of, "params": results.params_of}
-    environment.filters |= {"quoted": functools.partial(quote, errors="replace"), "unordered": set}
+    environment.filters |= {"quoted": functools.partial(quote, errors="surrogateescape"), "unordered": set}
     return environment
 
 
