@@ -8,6 +8,8 @@ import pytest
 from gates import eventually
 from lab import can, outcomes
 
+import tunequeue
+
 
 @pytest.fixture
 def small_disk(lab):
@@ -29,6 +31,29 @@ def test_a_run_waits_for_room_in_a_workers_temporary_folder(lab, small_disk):
     (small_disk / "ballast").unlink()
     run.wait(60)
     assert outcomes(study) == ["complete", "complete"]
+
+
+@pytest.mark.slow
+def test_each_rank_of_a_gang_waits_for_room_to_load(lab, board, small_disk):
+    def objective(trial):
+        tunequeue.save_checkpoint(bytes(100_000))
+        board.post("saved")
+        board.wait("full")
+        assert tunequeue.load_checkpoint() == bytes(100_000)
+        return 1
+
+    worker = lab.worker("--cpu-slots", 2, env={"TMPDIR": str(small_disk)})
+    study = lab.study()
+    run = study.submit(objective, n_trials=1, gpus=0, processes=2)
+    eventually(lambda: len(board.read("saved")) == 2, describe=lambda: worker.output)
+    with contextlib.suppress(OSError):
+        (small_disk / "ballast").write_bytes(bytes(2**20))
+    board.post("full")
+
+    eventually(lambda: any(usage.holds_run for usage in lab.snapshot().workers[0].usage.values()))
+    (small_disk / "ballast").unlink()
+    run.wait(60)
+    assert (outcomes(study), study.trials[0].user_attrs["tunequeue:attempts"]) == (["complete"], 1)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

@@ -117,7 +117,7 @@ class Saver:
         return found.kind, artifacts.open_bytes(store, study, found.location)
 
     def load(self) -> Any:
-        return self._with_retry(self._load, f"the disk of {tempfile.gettempdir()}, where checkpoints are unpacked,")
+        return self._with_retry(self._load, unpacking_disk())
 
     def _load(self) -> Any:
         if not (opened := self._open()):
@@ -127,29 +127,43 @@ class Saver:
             return checkpoint_files.read(file, opened[0], lambda: Path(tempfile.mkdtemp(dir=self._scratch)))
 
     def _with_retry(self, action: Callable[[], T], disk: str = "the disk for checkpoints") -> T:
-        """A full disk, or a store that does not answer, holds the run and fails no trial."""
-
-        def once() -> T:
-            try:
-                return action()
-            except Exception as error:
-                if trouble := _passing_trouble(error, disk):
-                    raise Unavailable(trouble) from error
-                raise
-
-        outage = Outage(self._announce)
+        outage = announced_outage(self._channel)
         try:
-            return outage.sit_out(once, _RETRY_SECONDS)
-        except Unavailable as trouble:
-            raise Preempted(str(trouble)) from None
+            return sit_out(outage, action, disk)
         finally:
-            outage.succeeded()
             self._counted_from += outage.seconds
 
-    def _announce(self, trouble: str) -> None:
+
+def unpacking_disk() -> str:
+    return f"the disk of {tempfile.gettempdir()}, where checkpoints are unpacked,"
+
+
+def announced_outage(channel: Channel) -> Outage:
+    def announce(trouble: str) -> None:
         if trouble:
             print(f"tunequeue: {trouble}. Waiting for it.", file=sys.stderr)
-        self._channel.send(Waiting(trouble, holds_run=bool(trouble)))
+        channel.send(Waiting(trouble, holds_run=bool(trouble)))
+
+    return Outage(announce)
+
+
+def sit_out(outage: Outage, action: Callable[[], T], disk: str) -> T:
+    """A full disk, or a store that does not answer, holds the run and fails no trial."""
+
+    def once() -> T:
+        try:
+            return action()
+        except Exception as error:
+            if trouble := _passing_trouble(error, disk):
+                raise Unavailable(trouble) from error
+            raise
+
+    try:
+        return outage.sit_out(once, _RETRY_SECONDS)
+    except Unavailable as trouble:
+        raise Preempted(str(trouble)) from None
+    finally:
+        outage.succeeded()
 
 
 def _passing_trouble(error: Exception, disk: str) -> str:

@@ -1,6 +1,7 @@
 """One trial as all of a gang's ranks see it. Rank 0 has the trial, and answers the others."""
 
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -20,7 +21,7 @@ from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.policy.outcomes import Ending
 from tunequeue.shipping import checkpoint_files, exceptions
 from tunequeue.store.ops import Claim
-from tunequeue.trial import context, endings
+from tunequeue.trial import context, endings, saving
 from tunequeue.trial.attempt import TrialAttempt, describe, reseed_after_pause, seed_generators
 from tunequeue.trial.gang.messages import (
     Answer,
@@ -206,8 +207,15 @@ class Follower:
         with self._asking:
             with contextlib.suppress(OSError):
                 self._line.send(request)
-            while isinstance(reply := self._receive(awaited), Chunk) and into:
-                into.write(reply.data)
+            reply = self._receive(awaited)
+            try:
+                while isinstance(reply, Chunk) and into:
+                    into.write(reply.data)
+                    reply = self._receive(awaited)
+            except OSError:  # a full disk: the rest of this answer must not be taken for the next
+                while isinstance(reply, Chunk):
+                    reply = self._receive(awaited)
+                raise
         assert isinstance(reply, Answer)
         if reply.error is not None:
             raise exceptions.unpack(reply.pickled, reply.error, traceback="")
@@ -230,9 +238,13 @@ class Follower:
         loads, begun, self.begun = next(self._loads), self.begun, True
         if not loads:
             reseed_after_pause(self._claim)
+        fetch = functools.partial(self._fetch, AskCheckpoint(loads, self._saves, begun))
+        return saving.sit_out(saving.announced_outage(self._channel), fetch, saving.unpacking_disk())
+
+    def _fetch(self, request: AskCheckpoint) -> Any:
         os.makedirs(self._scratch, exist_ok=True)
         with tempfile.TemporaryFile(dir=self._scratch) as file:
-            kind = self.ask(AskCheckpoint(loads, self._saves, begun), awaited="save", into=file)
+            kind = self.ask(request, awaited="save", into=file)
             file.seek(0)
             return kind and checkpoint_files.read(file, kind, lambda: Path(tempfile.mkdtemp(dir=self._scratch)))
 
