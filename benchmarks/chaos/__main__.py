@@ -1,4 +1,4 @@
-"""Kills, freezes and restarts every part of a pool during a search, then checks that no promise was broken."""
+"""Harms every part of a pool during searches, then checks that no promise was broken."""
 
 import argparse
 import json
@@ -10,29 +10,38 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # run as a folder, this is not yet a package
 
-from chaos import scenarios
+from chaos import plan, scenarios, unmended
+from chaos.workloads import WORKLOADS
 
 
 def main() -> int:
+    kinds = [kind.name for kind in plan.KINDS + plan.SLOW_KINDS]
     parser = argparse.ArgumentParser(prog="python benchmarks/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="fixes the faults and their order, but not the timing")
-    parser.add_argument("--trials", type=int, default=2000)
-    parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--unfenced", action="store_true", help="run a copy of tunequeue with its fencing cut out")
+    parser.add_argument("--faults", type=int, default=1000, help="in all; the workloads share them")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="run only this one; may be repeated")
+    parser.add_argument("--kind", action="append", choices=kinds, default=[], help="only this fault; may be repeated")
+    parser.add_argument("--without", choices=unmended.CUTS, help="run a copy of tunequeue with this mend cut out")
     options = parser.parse_args()
-    if options.trials < scenarios.FEWEST_TRIALS:
-        parser.error(f"--trials must be at least {scenarios.FEWEST_TRIALS}")
+    workloads = [WORKLOADS[name] for name in options.workload or WORKLOADS]
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job, the script would ignore Ctrl-C
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what it has started is ended too
-    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-    print(f"Logs and the record are in {folder}, and stay if there is a violation.", file=sys.stderr)
-    report = scenarios.random_faults(folder, options.seed, options.trials, options.faults, not options.unfenced)
-    print(json.dumps(report.figures, indent=2))
-    for violation in report.violations:
-        print(f"{violation.rule}: {violation.detail}")
-    if not report.violations:
-        shutil.rmtree(folder)
-    return 1 if report.violations else 0
+    status = 0
+    for workload in workloads:
+        faults = round(options.faults * workload.share / sum(each.share for each in workloads))
+        folder = Path(tempfile.mkdtemp(prefix="chaos-")).resolve()
+        print(f"{workload.name}: logs and the record are in {folder}, and stay after a violation.", file=sys.stderr)
+        report = scenarios.random_faults(folder, options.seed, workload, faults, options.without, options.kind)
+        print(json.dumps({"workload": workload.name, "seed": options.seed} | report.figures), flush=True)
+        for violation in report.violations:
+            print(f"{violation.rule}: {violation.detail}", flush=True)
+        if report.violations:
+            (folder / "evidence.json").write_text(json.dumps(vars(report.evidence), default=repr))
+            status = 1
+        else:
+            shutil.rmtree(folder)
+    return status
 
 
 sys.exit(main())

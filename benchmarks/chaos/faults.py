@@ -1,18 +1,29 @@
 """Doing the harm, and keeping account of it."""
 
+import functools
 import re
+import shutil
 import signal
 import time
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import psutil
 
 from chaos.arena import Arena, Service, send
 from chaos.plan import Fault
+from chaos.project import odd
 from chaos.witness import Witness
+from tunequeue.errors import Unavailable
 from tunequeue.optuna_ext.entries import Op
+from tunequeue.store import ops
+from tunequeue.store.client import Store
 from tunequeue.util import processes
 
+T = TypeVar("T")
+_SIGNALS = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM, "interrupt": signal.SIGINT}
 _TAIL_SECONDS = 0.3  # the most that a cut takes back
 _HEAD_START = 0.3  # for a lost host's trials over their worker, which would end them before they could write
 
@@ -26,6 +37,7 @@ class Blow(NamedTuple):
     end: float
     pids: tuple[int, ...] = ()
     unsettled: frozenset[int] = frozenset()  # by a cut: the trials whose writes it may have taken back
+    request: str = ""  # for an odd value, which lands only once a trial has taken this up
 
 
 def _as_processes(pids: set[int]) -> list[psutil.Process]:
@@ -42,12 +54,18 @@ def _children(parents: list[psutil.Process]) -> list[psutil.Process]:
     return _as_processes({pid for parent in parents for pid in processes.children(parent.pid)})
 
 
-def _is_python(process: psutil.Process) -> bool:
-    """As opposed to a trial's detached child, which a fork server or worker has adopted."""
+def _has_word(process: psutil.Process, text: str) -> bool:
     try:
-        return any("tunequeue" in word for word in process.cmdline())
+        return any(text in word for word in process.cmdline())
     except psutil.NoSuchProcess:
         return False
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _without_open_transaction(kept: bytes) -> int:
@@ -60,42 +78,129 @@ def _without_open_transaction(kept: bytes) -> int:
     return begun if begun > kept.rfind(b"*1\r\n$4\r\nEXEC\r\n") else len(kept)
 
 
+class _Lasting(NamedTuple):
+    until: float
+    undo: Callable[[], object]
+
+
 class Injector:
     def __init__(self, arena: Arena, witness: Witness) -> None:
         self._arena, self._witness = arena, witness
+        self._store = Store(arena.url, client=arena.client).no_retry()
         self.blows: list[Blow] = []
-        self.frozen: dict[psutil.Process, float] = {}  # until when
+        self.lasting: dict[object, _Lasting] = {}  # by victim, which takes one at a time
+        self._has_paused = self._awaits_worker = False
 
     def inject(self, fault: Fault) -> bool:
         """False if it has no victim just now."""
-        action, target = fault.kind.action, fault.kind.target
-        if target == "redis":
-            self._strike_redis(fault)
-            return True
-        candidates = [process for process in self._candidates(target) if process not in self.frozen]
-        if not candidates:
+        strike = {
+            "redis": self._strike_redis,
+            "link": self._harm_link,
+            "run": self._pause_run,
+            "forks": self._limit_forks,
+            "odd value": self._ask_for_odd_value,
+            "temporary files": self._delete_temporary_files,
+            "sockets": self._delete_sockets,
+            "worker without data": self._add_worker_without_data,
+        }.get(fault.kind.target, self._fill_disk if fault.kind.action == "fill" else self._signal)
+        blow = strike(fault, Blow(fault.kind.action, fault.kind.target, time.time(), time.time() + fault.seconds))
+        if blow:
+            self.blows.append(blow)
+        return bool(blow)
+
+    def _undo_those_over(self) -> None:
+        for victim, lasting in list(self.lasting.items()):
+            if time.time() >= lasting.until:
+                lasting.undo()
+                del self.lasting[victim]
+
+    def heal(self) -> None:
+        self._undo_those_over()
+        if self._has_paused and "run" not in self.lasting:
+            self._has_paused = not self._steer("resume")
+
+    def _choose(self, candidates: Iterable[T], fault: Fault) -> T | None:
+        free = [candidate for candidate in candidates if candidate not in self.lasting]
+        return free[int(fault.pick * len(free))] if free else None
+
+    def _harm_link(self, fault: Fault, blow: Blow) -> Blow | None:
+        if not (link := self._choose(self._arena.links, fault)):
+            return None
+        link.set_harm(blow.action)
+        self.lasting[link] = _Lasting(blow.end, lambda: link.set_harm(""))
+        return blow
+
+    def _fill_disk(self, fault: Fault, blow: Blow) -> Blow | None:
+        if not (disk := self._choose([self._arena.disks[blow.target]], fault)):
+            return None
+        disk.fill()
+        self.lasting[disk] = _Lasting(blow.end, disk.empty)
+        return blow
+
+    def _limit_forks(self, fault: Fault, blow: Blow) -> Blow | None:
+        if not (group := self._choose(self._arena.groups, fault)):
+            return None
+        group.limit(room=int(fault.pick * 1000) % 6 - 4)
+        self.lasting[group] = _Lasting(blow.end, group.lift)
+        return blow
+
+    def _pause_run(self, fault: Fault, blow: Blow) -> Blow | None:
+        if "run" in self.lasting or not self._steer("pause"):
+            return None
+        self.lasting["run"], self._has_paused = _Lasting(blow.end, lambda: None), True
+        return blow
+
+    def _steer(self, action: str) -> bool:
+        try:
+            for run in ops.snapshot(self._store).runs:
+                ops.steer(self._store, run.id, action)
+        except Unavailable:
             return False
-        victim, start = candidates[int(fault.pick * len(candidates))], time.time()
-        which = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM}.get(action, signal.SIGSTOP)
-        below = _as_processes(processes.tree(victim.pid) - {victim.pid}) if target == "host" else []
-        services = self._services(target)  # before the blow, after which the victim is no longer among them
+        return True
+
+    def _ask_for_odd_value(self, fault: Fault, blow: Blow) -> Blow:
+        (self._arena.folder / "odd" / str(len(self.blows))).symlink_to(odd.NAMES[int(fault.pick * len(odd.NAMES))])
+        return blow._replace(request=str(len(self.blows)))
+
+    def _delete_temporary_files(self, fault: Fault, blow: Blow) -> Blow | None:
+        entries = list(self._arena.temporary.iterdir())
+        for entry in entries:
+            _delete(entry)
+        return blow if entries else None
+
+    def _delete_sockets(self, fault: Fault, blow: Blow) -> Blow | None:
+        """The folder that the arena's own pool has made for them."""
+        folder = Path(urlsplit(self._arena.url).path).parent
+        if not (folder.name.startswith("tunequeue-") and (folder / "redis").is_socket()):
+            return None
+        _delete(folder)
+        return blow
+
+    def _add_worker_without_data(self, fault: Fault, blow: Blow) -> Blow | None:
+        """It lands once that worker has joined."""
+        if not self._awaits_worker:
+            self._arena.add_worker_without_data()
+        worker = self._arena.worker_without_data
+        self._awaits_worker = worker.struck or not worker.has_joined
+        return None if self._awaits_worker else blow
+
+    def _signal(self, fault: Fault, blow: Blow) -> Blow | None:
+        if not (victim := self._choose(self._candidates(blow.target), fault)):
+            return None
+        which = _SIGNALS.get(blow.action, signal.SIGSTOP)
+        below = _as_processes(processes.tree(victim.pid) - {victim.pid}) if blow.target == "host" else []
+        services = self._services(blow.target)  # before the blow, after which the victim is no longer among them
         if not send(victim, which):
-            return False
+            return None
         for process in below:
             send(process, which)
         if which == signal.SIGSTOP:
-            self.frozen |= dict.fromkeys(below, start + fault.seconds - _HEAD_START) | {victim: start + fault.seconds}
+            for process, until in (dict.fromkeys(below, blow.end - _HEAD_START) | {victim: blow.end}).items():
+                self.lasting[process] = _Lasting(until, functools.partial(send, process, signal.SIGCONT))
         else:
             for service in services:
                 service.struck |= service.process == victim
-        self.blows.append(Blow(action, target, start, time.time() + fault.seconds, (victim.pid,)))
-        return True
-
-    def thaw(self) -> None:
-        for process, until in list(self.frozen.items()):
-            if time.time() >= until:
-                send(process, signal.SIGCONT)
-                del self.frozen[process]
+        return blow._replace(pids=(victim.pid,))
 
     def _services(self, target: str) -> list[Service]:
         services = [self._arena.caller] if target == "caller" else self._arena.workers
@@ -103,18 +208,25 @@ class Injector:
 
     def _candidates(self, target: str) -> list[psutil.Process]:
         found = [service.process for service in self._services(target)]
+        if not self._arena.workers:
+            found = [child for child in _children([self._arena.caller.process]) if _has_word(child, "worker")]
         for _ in range({"fork server": 1, "trial": 2}.get(target, 0)):
-            found = list(filter(_is_python, _children(found)))
+            # As opposed to what they have adopted: a detached child, or the keeper of a Redis that was restarted.
+            found = [child for child in _children(found) if _has_word(child, "tunequeue.")]
         return found
 
     def _pass(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            self.thaw()
+            self._undo_those_over()
             time.sleep(0.01)
 
-    def _strike_redis(self, fault: Fault) -> None:
-        server, action, start = self._arena.redis, fault.kind.action, time.time()
+    def _strike_redis(self, fault: Fault, blow: Blow) -> Blow | None:
+        # Redis acknowledges the write with which it finds its disk full, and stores that only once there is room.
+        is_behind = self._arena.client.info("persistence")["aof_last_write_status"] != "ok"
+        if is_behind or self._arena.disks.get("redis disk") in self.lasting:
+            return None
+        server, action = self._arena.redis, blow.action
         unsettled: frozenset[int] = frozenset()
         if action in ("freeze", "suspend"):
             send(server.process, signal.SIGSTOP)
@@ -129,7 +241,8 @@ class Injector:
             self._pass(fault.seconds)
             server.start()
             self._arena.await_redis()
-        self.blows.append(Blow(action, "redis", start, time.time(), unsettled=unsettled))
+        self._has_paused |= action == "cut"  # it may have taken back the end of a pause
+        return blow._replace(end=time.time(), unsettled=unsettled)
 
     def _kill_redis(self) -> None:
         self._arena.redis.popen.kill()

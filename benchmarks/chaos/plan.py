@@ -1,16 +1,18 @@
 """Which faults a seed gives, and when."""
 
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 LOST_AFTER = 3
+_PAST_THE_LEASE = (LOST_AFTER + 1, LOST_AFTER + 3)
 
 
 class Kind(NamedTuple):
     action: str
     target: str
     weight: int
-    seconds: tuple[float, float] = (0, 0)  # how long a freeze or an outage lasts
+    seconds: tuple[float, float] = (0, 0)  # how long it lasts
 
     @property
     def name(self) -> str:
@@ -18,43 +20,58 @@ class Kind(NamedTuple):
 
 
 # A host is a worker with all that it has started. To lose something is to freeze it for longer than its lease.
+# What makes a process import its libraries again is rare, as that takes most of a run's time.
 KINDS = (
-    Kind("kill", "trial", 380),
-    Kind("freeze", "trial", 230, (0.05, 0.6)),
-    Kind("kill", "fork server", 45),
-    Kind("freeze", "fork server", 70, (0.05, 1)),
-    Kind("kill", "worker", 30),
-    Kind("terminate", "worker", 10),
-    Kind("freeze", "worker", 60, (0.05, 1)),
-    Kind("lose", "worker", 12, (LOST_AFTER + 1, LOST_AFTER + 3)),
-    Kind("kill", "host", 10),
-    Kind("lose", "host", 18, (LOST_AFTER + 1, LOST_AFTER + 3)),
-    Kind("kill", "caller", 12),
-    Kind("freeze", "caller", 50, (0.05, 1)),
-    Kind("kill", "redis", 30, (0, 0.5)),
-    Kind("cut", "redis", 20, (0, 0.5)),
-    Kind("freeze", "redis", 18, (0.05, 1)),
+    Kind("kill", "trial", 170),
+    Kind("freeze", "trial", 90, (0.05, 0.6)),
+    Kind("kill", "fork server", 12),
+    Kind("freeze", "fork server", 35, (0.05, 1)),
+    Kind("kill", "worker", 6),
+    Kind("terminate", "worker", 3),
+    Kind("freeze", "worker", 35, (0.05, 1)),
+    Kind("lose", "worker", 6, _PAST_THE_LEASE),
+    Kind("kill", "host", 3),
+    Kind("lose", "host", 8, _PAST_THE_LEASE),
+    Kind("kill", "caller", 3),
+    Kind("interrupt", "caller", 2),
+    Kind("freeze", "caller", 20, (0.05, 1)),
+    Kind("pause", "run", 20, (0.05, 1)),
+    Kind("kill", "redis", 15, (0, 0.5)),
+    Kind("cut", "redis", 8, (0, 0.5)),
+    Kind("freeze", "redis", 10, (0.05, 1)),
+    Kind("slow", "link", 55, (0.2, 1.5)),
+    Kind("cut", "link", 55, (0, 0.5)),
+    Kind("deafen", "link", 55, (0.05, 0.5)),
+    Kind("lose", "link", 8, _PAST_THE_LEASE),
+    Kind("fill", "project disk", 45, (0.1, 0.8)),
+    Kind("fill", "temporary disk", 45, (0.1, 0.8)),
+    Kind("fill", "redis disk", 20, (0.1, 0.8)),
+    Kind("delete", "temporary files", 70),
+    Kind("delete", "sockets", 40),
+    Kind("fail", "forks", 70, (0.1, 1)),
+    Kind("send", "odd value", 100),
+    Kind("add", "worker without data", 6),
 )
 SLOW_KINDS = (
-    Kind("lose", "caller", 2, (22, 25)),
-    Kind("suspend", "redis", 3, (LOST_AFTER + 1, LOST_AFTER + 3)),
+    Kind("lose", "caller", 1, (22, 25)),
+    Kind("suspend", "redis", 2, _PAST_THE_LEASE),
 )
 
 
 class Fault(NamedTuple):
     kind: Kind
-    due: int  # once the study has this many trials
+    due: int  # once a trial has got to this position
     seconds: float
     pick: float  # which of the possible victims, or where to cut
 
 
-def draw(seed: int, count: int, first_due: int, last_due: int) -> list[Fault]:
+def draw(seed: str, possible: Sequence[Kind], count: int, last_due: int) -> list[Fault]:
     """Every quick kind comes once before any comes twice, so that a short run meets them all."""
-    chance, every = random.Random(seed), KINDS + SLOW_KINDS
-    kinds = list(KINDS[:count])
-    kinds += chance.choices(every, [kind.weight for kind in every], k=count - len(kinds))
+    chance = random.Random(seed)
+    kinds = [kind for kind in possible if kind not in SLOW_KINDS][:count]
+    kinds += chance.choices(possible, [kind.weight for kind in possible], k=count - len(kinds))
     chance.shuffle(kinds)
-    dues = sorted(chance.randint(first_due, last_due) for _ in kinds)
+    dues = sorted(chance.randint(1, last_due) for _ in kinds)
     return [
         Fault(kind, due, chance.uniform(*kind.seconds), chance.random()) for kind, due in zip(kinds, dues, strict=True)
     ]

@@ -2,10 +2,9 @@
 
 import json
 import os
-from pathlib import Path
 
 
-def note(path: Path, event: str, **facts: object) -> None:
+def note(path, event, **facts):
     file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     try:
         os.write(file, json.dumps({"event": event, **facts}).encode() + b"\n")
@@ -14,15 +13,18 @@ def note(path: Path, event: str, **facts: object) -> None:
 
 
 class Reader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path):
         path.touch()
         self._path, self._offset = path, 0
-        self._events: list[dict] = []
+        self._events = []
+        self.position = 0  # the furthest that a trial has got
 
-    def events(self) -> list[dict]:
+    def events(self):
         with self._path.open("rb") as file:
             file.seek(self._offset)
             lines = file.read().split(b"\n")[:-1]
         self._offset += sum(len(line) + 1 for line in lines)
-        self._events += map(json.loads, lines)
+        for event in map(json.loads, lines):
+            self._events.append(event)
+            self.position = max(self.position, event["position"])
         return self._events

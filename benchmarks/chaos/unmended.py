@@ -1,0 +1,42 @@
+"""A copy of tunequeue with one of its mends cut out, to show that the checker notices."""
+
+import shutil
+from pathlib import Path
+
+import tunequeue
+
+# For each mend: a file, a piece of it, and what takes that one's place.
+CUTS = {
+    "fencing": [
+        (
+            "store/lua/trials.lua",
+            "if attempt and not attempt.revoked and attempt.number == number then return attempt end",
+            "return attempt or {}",
+        ),
+        (
+            "store/lua/outputs.lua",
+            "local trial = open_trial(study, args.number)",
+            "local trial = open_trial(study, args.number) or {}",
+        ),
+        (
+            "store/lua/outputs.lua",
+            "local attempt = edit(KEY.attempts, args.attempt)",
+            "local attempt = edit(KEY.attempts, args.attempt) or {id = ''}",
+        ),
+    ],
+    "real paths": [("shipping/frozen.py", "self.at_home = self._lacking is None", "self.at_home = False")],
+    "waiting for room": [("trial/saving.py", "if trouble := _passing_trouble(error, disk):", "if trouble := None:")],
+    "trying elsewhere": [("worker/supervisor.py", "doubt=doubt,", "doubt=None,")],
+}
+
+
+def make_copy(folder: Path, mend: str) -> Path:
+    """Returns the folder to put on PYTHONPATH."""
+    package = folder / "unmended" / "tunequeue"
+    shutil.copytree(Path(tunequeue.__file__).parent, package)
+    for name, mended, unmended in CUTS[mend]:
+        source = (package / name).read_text()
+        if source.count(mended) != 1:
+            raise RuntimeError(f"{name} no longer holds {mended!r} exactly once. Bring {__file__} up to date.")
+        (package / name).write_text(source.replace(mended, unmended))
+    return package.parent
