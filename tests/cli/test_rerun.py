@@ -34,6 +34,7 @@ def noisy(scale):
     return objective
 
 
+@pytest.mark.slow
 def test_each_trial_has_its_own_runs_values_and_ends_where_it_did(pool):
     study = pool.study(pruner=optuna.pruners.ThresholdPruner(upper=100, n_warmup_steps=1))
     study.enqueue_trial({"x": 0.25}), study.enqueue_trial({"x": 0.5})
@@ -50,6 +51,7 @@ def test_each_trial_has_its_own_runs_values_and_ends_where_it_did(pool):
     assert stored(pool, study) == before
 
 
+@pytest.mark.slow
 def test_code_and_data_are_kept_once_for_many_runs(pool):
     study, data = pool.study(), numpy.random.default_rng(0).random(300_000)
     for offset in range(4):

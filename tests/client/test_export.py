@@ -34,6 +34,7 @@ def facts(study):
 
 
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")
+@pytest.mark.slow
 def test_a_study_goes_on_in_another_pool_without_the_first(pool):
     study = pool.study(sampler=optuna.samplers.TPESampler(n_startup_trials=1, multivariate=True))
     study.set_user_attr("owner", ("a", 1))
@@ -65,6 +66,7 @@ class Trap(optuna.samplers.RandomSampler):
         return os.mkdir, (os.path.abspath("sprung"),)
 
 
+@pytest.mark.slow
 def test_importing_listing_and_reporting_run_none_of_its_code(pool):
     study = pool.study(sampler=Trap())
     study.add_trial(optuna.create_trial(value=1))

@@ -30,6 +30,7 @@ def searched(pool):
     return study
 
 
+@pytest.mark.slow
 def test_the_best_go_on_unpruned_and_other_waiting_trials_wait(pool, searched):
     searched.enqueue_trial({"rate": 0.125})
     searched.extend(training(4), top=2, keep_checkpoints=4)
@@ -48,6 +49,7 @@ def test_the_best_go_on_unpruned_and_other_waiting_trials_wait(pool, searched):
     assert [c.number for c in searched.confirm(training(1), top=1, seeds=1)] == [1]
 
 
+@pytest.mark.slow
 def test_an_objective_that_ignores_the_checkpoint_is_refused(searched, capsys):
     with pytest.raises(tunequeue.OptionError, match="began anew"):
         searched.extend(training(4, loads=False), top=1)
@@ -57,6 +59,7 @@ def test_an_objective_that_ignores_the_checkpoint_is_refused(searched, capsys):
     assert "reported no step after 1" in said
 
 
+@pytest.mark.slow
 def test_nothing_to_go_on_from_adds_no_trial(pool):
     study = pool.study()
     with pytest.raises(tunequeue.OptionError, match="no complete trial"):
@@ -69,6 +72,7 @@ def test_nothing_to_go_on_from_adds_no_trial(pool):
     assert len(study.trials) == 1
 
 
+@pytest.mark.slow
 def test_an_interrupted_call_is_finished_by_the_next(searched):
     def interrupt(study, trial):
         raise KeyboardInterrupt

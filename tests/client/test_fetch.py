@@ -59,6 +59,7 @@ def test_the_best_folder_is_copied_and_nothing_is_overwritten(pool):
     assert "Its trials are 0 to 2" in pool.cli("fetch", study.study_name, 3, status=1)
 
 
+@pytest.mark.slow
 def test_a_trial_without_files_says_so(pool):
     study = pool.study()
     study.optimize(lambda trial: 0, n_trials=1)
@@ -79,6 +80,7 @@ def test_copies_go_to_artifacts_and_with_the_study(pool):
     assert not [path for path in store.rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_deleting_with_outputs_leaves_other_studies_alone(pool):
     first, second, third = pool.study(), pool.study(), pool.study()
     for study in (first, second, third):

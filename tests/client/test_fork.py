@@ -23,6 +23,7 @@ def searching(kinds, high=1.0, dropout=False):
     return objective
 
 
+@pytest.mark.slow
 def test_a_fork_keeps_what_fits_with_all_that_belongs_to_it(pool, capsys):
     old = pool.study(sampler=TPESampler(n_startup_trials=1, multivariate=True, seed=0))
     for kind, x in [("a", 0.9), ("b", 0.1), ("a", 0.3), ("a", 0.2)]:
@@ -53,6 +54,7 @@ def test_a_fork_keeps_what_fits_with_all_that_belongs_to_it(pool, capsys):
 
 
 @pytest.mark.parametrize("sampler", [GridSampler({"n": [1, 2], "kind": ["a", "b"]}), BruteForceSampler()])
+@pytest.mark.slow
 def test_a_forked_grid_runs_only_its_new_cells(pool, sampler):
     def over(kinds):
         return lambda trial: trial.suggest_int("n", 1, 2) + kinds.index(trial.suggest_categorical("kind", kinds))
