@@ -90,7 +90,10 @@ class Outputs(Record):
 
 
 class TrialRecord(Record, kw_only=True):
-    """What the pool knows of an open trial. Its parameters and reports are in the study's journal."""
+    """What the pool knows of an open trial. Its parameters and reports are in the study's journal.
+
+    The Lua keeps more for itself: `place` (among its run's trials), `claim`, `code`, `began`, `gpus`, `strikes`.
+    """
 
     number: int
     state: Literal["waiting", "ready", "running", "paused", "finished"]
@@ -105,7 +108,7 @@ class TrialRecord(Record, kw_only=True):
     tries: int = 0
     crashes: int = 0  # these four count the interruptions that have a limit
     losses: int = 0
-    overflows: int = 0
+    overflows: int = 0  # out of GPU memory
     shortages: int = 0
 
     scheduler: str = ""  # the name of the scheduler that the remaining fields belong to
@@ -123,7 +126,10 @@ class SchedulerSpec(Record):
 
 
 class RunRecord(Record, kw_only=True):
-    """One call of `optimize` or `submit`: what was asked for, then how far it has got."""
+    """One call of `optimize` or `submit`: what was asked for, then how far it has got.
+
+    The Lua keeps more for itself: `places` (trials that it has taken on) and `stale` (finished since the best).
+    """
 
     id: str
     protocol: int = 1
@@ -222,7 +228,10 @@ class Rank(Record):
 
 
 class Attempt(Record, kw_only=True):
-    """One try at a trial, in one slot. It exists from its dispatch until its processes are gone."""
+    """One try at a trial, in one slot. It exists from its dispatch until its processes are gone.
+
+    The Lua keeps more for itself: `claimed`, and `done` for a rank 0 that waits for its other ranks to end.
+    """
 
     id: str
     run: str

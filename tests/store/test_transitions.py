@@ -210,7 +210,7 @@ class Transitions(RuleBasedStateMachine):
             self.close_run(attempt.run, kind)
         if trial and trial.state not in FINAL:
             state = RESULTS.get(kind)
-            if kind in STRIKES:
+            if kind in STRIKES and attempt.journal:
                 tally, limit = STRIKES[kind]
                 setattr(trial, tally, getattr(trial, tally) + 1)
                 state = "FAIL" if getattr(trial, tally) >= limit else None
@@ -766,3 +766,52 @@ def test_a_checkpoint_is_refused_if_redis_has_lost_what_came_before_it(machine):
     with pytest.raises(Refused, match="rewound"):
         machine.store.call("save", checkpoint=checkpoint, mark=attempt.journal.mark, **owner)
     assert checkpoints.all_checkpoints(machine.store, machine.id) == {}
+
+
+@pytest.mark.parametrize("kind", ["lost", "crashed", "error"])
+def test_processes_that_die_before_a_trial_begins_in_them_do_not_fail_it(machine, kind):
+    for attempt in machine.live_attempts():
+        machine.send_ending(attempt, "interrupted")
+    for _ in range(4):
+        machine.dispatch()
+        for attempt in machine.live_attempts():
+            seen = Circumstances(trial=ops.trial_of(machine.store, attempt.record.id))
+            ops.finish(machine.store, attempt.record, Ending(kind), judge(Ending(kind), attempt.record, seen))
+            machine.end(attempt, "interrupted")
+    machine.all_holds()
+
+
+def test_a_run_whose_caller_two_take_for_gone_is_still_sent_again(machine):
+    (run,) = machine.runs
+    for _ in range(2):
+        ops.steer(machine.store, run.record.id, "interrupt", grace=0, abandoned=True)
+    assert ops.current_record(machine.store, run.record).abandoned
+
+
+def test_a_closed_run_can_still_fail(machine):
+    (run,) = machine.runs
+    ops.steer(machine.store, run.record.id, "close", why="timeout")
+    ops.fail_run(machine.store, run.record.id, Ending("error", "its scheduler raised"))
+    assert ops.current_record(machine.store, run.record).closed == "failed"
+
+
+def test_a_run_whose_scheduler_wants_only_these_fresh_trials_waits_for_them(lab):
+    machine = Transitions(lab)
+    machine.submit(("n_trials", 2), scheduled=True)
+    record = machine.runs[0].record
+    seen = ops.read_changes(machine.store, record, None)
+    assert ops.apply_decisions(machine.store, seen, "v", {}, Decisions(fresh=2, idle_reason="the first rung"))
+    assert not ops.current_record(machine.store, record).ended
+
+
+def test_trials_that_a_scheduler_stops_try_the_runs_patience(lab):
+    machine = Transitions(lab)
+    machine.submit(("n_trials", 8), scheduled=True)
+    record = machine.runs[0].record
+    stored = json.loads(machine.redis.hget("tunequeue:runs", record.id))
+    machine.redis.hset("tunequeue:runs", record.id, json.dumps(stored | {"patience": 2, "best": "0"}))
+    for version, actions in enumerate(([Create()] * 3, [Stop(0), Stop(1, "COMPLETE")])):
+        seen = ops.read_changes(machine.store, record, None)
+        assert ops.apply_decisions(machine.store, seen, str(version), {}, Decisions(actions))
+    assert ops.current_record(machine.store, record).closed == "patience"
+    assert [trial.state.name for trial in machine.study.trials] == ["PRUNED", "PRUNED", "RUNNING"]  # it had no value

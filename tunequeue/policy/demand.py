@@ -24,7 +24,7 @@ CLOSED = {
 
 class Demand(NamedTuple):
     ready: list[int]  # the numbers of the trials that go on, which come first
-    fresh: int  # further slots: for fresh trials, or for whatever its scheduler makes of them
+    slots: int  # further ones: for fresh trials, or for whatever its scheduler makes of them
     reason: str  # why there are no more than these
     notable: bool = False  # whether that is worth a line to someone who is watching
 
@@ -67,7 +67,7 @@ def fresh_left(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
         elsewhere = f"another run of this study holds its last {count(others, 'trial')}"
         reason = elsewhere if others else "all its trials have started"
         limits.append(Demand([], max(left_of_total(run, under_way), 0), reason, others > 0))
-    return min(limits, key=lambda limit: limit.fresh)
+    return min(limits, key=lambda limit: limit.slots)
 
 
 def demand(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
@@ -78,7 +78,7 @@ def demand(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
     ready = sorted(run.ready, key=lambda number: (not run.ready[number].alone, number))[:room]
     left = fresh_left(run, pool, under_way)
     limits = [
-        left._replace(fresh=left.fresh + run.paused_trials),
+        left._replace(slots=left.slots + run.paused_trials),
         Demand([], room - len(ready), f"n_jobs={run.n_jobs} is reached"),
     ]
     if run.idle_reason and len(ready) == len(run.ready):
@@ -89,7 +89,7 @@ def demand(run: RunRecord, pool: PoolSnapshot, under_way: int) -> Demand:
         limits.append(Demand([], 0, "waiting for the script's callbacks"))
     if pool.now < run.hold_until:
         limits.append(Demand([], 0, "the sampler's remaining points depend on trials that are running"))
-    return min(limits, key=lambda limit: limit.fresh)._replace(ready=ready)
+    return min(limits, key=lambda limit: limit.slots)._replace(ready=ready)
 
 
 def gpus_wanted(worker: Worker, pool: PoolSnapshot) -> tuple[bool, int]:
@@ -107,7 +107,7 @@ def gpus_wanted(worker: Worker, pool: PoolSnapshot) -> tuple[bool, int]:
             arriving = any(
                 a.run == run.id and a.worker == worker.id and a.id not in worker.usage for a in pool.attempts
             )
-            if wanted.ready or wanted.fresh or arriving:
+            if wanted.ready or wanted.slots or arriving:
                 width = max(width, min(cards, suitable))
     return active, width
 
@@ -121,7 +121,7 @@ def others_wait(worker: Worker, run: RunRecord, pool: PoolSnapshot) -> bool:
         same_kind = not worker.cards or (other.gpus == 0) == (run.gpus == 0)
         if other.id != run.id and same_kind and takes(worker, other) and has_labels(Device(worker, None), other.where):
             wanted = demand(other, pool, under_way[other.study])
-            if wanted.ready or wanted.fresh:
+            if wanted.ready or wanted.slots:
                 return True
     return False
 

@@ -62,7 +62,7 @@ class _Backlog:
     candidates: _Candidates | None = None  # for `fresh_request`
 
     @property
-    def place(self) -> tuple[int, bool, float, float]:
+    def sort_key(self) -> tuple[int, bool, float, float]:
         """A trial that needs a card to itself goes before its equals, who would keep refilling the card."""
         alone = bool(self.ready) and self.run.ready[self.ready[0]].alone
         return -self.run.priority, not alone, round(self.held, 6), self.served
@@ -117,7 +117,7 @@ class _Planner:
             gpus = float(run.processes) if any(fit.has_labels(device, run.where) for device in sound) else 0.0
         wanted = demand(run, self._pool, self._under_way[run.study])
         self._plan.reasons[run.id] = Reason(wanted.reason, wanted.notable)
-        return _Backlog(run, Request(run, gpus, Evidence(run, running)), wanted.ready, wanted.fresh, 0, run.served)
+        return _Backlog(run, Request(run, gpus, Evidence(run, running)), wanted.ready, wanted.slots, 0, run.served)
 
     def _device_attempts(self) -> None:
         by_place = {(device.worker.id, device.card.uuid if device.card else ""): device for device in self._devices}
@@ -134,13 +134,14 @@ class _Planner:
                         self._plan.preempt.add(owner)
 
     def plan(self, explain: bool) -> Plan:
+        """Take one trial at a time from the backlog that comes first, until each is empty or has one that waits."""
         explained = set() if explain else set(self._backlogs)
         while backlogs := [backlog for backlog in self._backlogs.values() if backlog.ready or self._has_fresh(backlog)]:
             if len(self._plan.starts) >= _MOST_STARTS:
                 self._plan.reasons |= {backlog.run.id: Reason("its trials are being started") for backlog in backlogs}
                 self._plan.partial = True
                 break
-            backlog = min(backlogs, key=lambda backlog: backlog.place)
+            backlog = min(backlogs, key=lambda backlog: backlog.sort_key)
             if (request := self._next_request(backlog)) is backlog.fresh_request:
                 backlog.candidates = self._options(request, backlog.candidates)
             obstacles, roomy = (

@@ -4,7 +4,7 @@ import os
 
 from tunequeue.model import RunRecord, TrialRecord
 from tunequeue.schedulers import registry
-from tunequeue.schedulers.interface import Create, Event, View
+from tunequeue.schedulers.interface import Action, Create, Event, View
 from tunequeue.store import ops
 from tunequeue.store.client import Store
 
@@ -37,14 +37,23 @@ class Driver:
         self._trials.update((trial.number, trial) for trial in changes.trials)
         changed = [trial for trial in changes.trials if trial.number in changes.events]
         event = Event(
-            saved=[trial.number for trial in changed if trial.state == "paused" and not trial.result],
+            paused=[trial.number for trial in changed if trial.state == "paused" and not trial.result],
             ended=[trial.number for trial in changed if trial.state == "finished"],
             idle_slots=idle_slots,
         )
         decisions = self._scheduler._decide(event, View(changes.run, self._trials, fresh_left, changes.now))
+        decisions.fresh = min(decisions.fresh, idle_slots, fresh_left)
+        decisions.actions = [action for action in decisions.actions if self._is_possible(action)]
         revisions = {a.number: self._trials[a.number].revision for a in decisions.actions if not isinstance(a, Create)}
         version = os.urandom(6).hex()
         if not ops.apply_decisions(store, changes, version, revisions, decisions):
             return 0
         self._version = version
-        return min(decisions.fresh, fresh_left)
+        return decisions.fresh
+
+    def _is_possible(self, action: Action) -> bool:
+        """One that names a finished trial, or another run's, would have all the decisions refused, time after time."""
+        if isinstance(action, Create):
+            return True
+        trial = self._trials[action.number]
+        return not trial.result and (trial.run == self._run.id or trial.state == "waiting")

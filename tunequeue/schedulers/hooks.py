@@ -9,6 +9,7 @@ from optuna.trial import FrozenTrial
 
 from tunequeue.errors import OptionError
 from tunequeue.model import RunRecord, TrialRecord
+from tunequeue.optuna_ext.lineage import lineage
 from tunequeue.schedulers import registry
 from tunequeue.schedulers.interface import Scheduler
 
@@ -51,7 +52,8 @@ class TrialHooks:
 
     def steps(self, step: int) -> int:
         """How many steps the trial has done once it has reported `step`. `until` is measured in these."""
-        return sum(reported <= step for reported in self.study_trials()[self.trial.number].intermediate_values)
+        line = lineage(self.study_trials(), self.trial.number)  # its sources' steps count too
+        return len({reported for trial in line for reported in trial.intermediate_values if reported <= step})
 
     def should_prune(self, ask_pruner: Callable[[], bool]) -> bool:
         """A scheduler takes the pruner's place."""

@@ -1,7 +1,8 @@
 """What a scheduler is: a pure function from an event and a view to decisions.
 
 To add one, subclass `Scheduler` and list the class in registry.py. pbt/ is the example. `_decide` runs in the
-dispatcher, so its module may import neither Optuna nor NumPy; what needs those goes into its `TrialHooks`.
+dispatcher, but its first call, in which `view.run.version` is empty, may run in the script.
+So its module may import neither Optuna nor NumPy; what needs those goes into its `TrialHooks`.
 The names begin with an underscore because the subclasses are public, and this interface is not.
 """
 
@@ -16,7 +17,7 @@ from tunequeue.model import Closed, Record, RunRecord, Source, TrialRecord
 class Event(NamedTuple):
     """All that has happened since the last decisions. It may be empty: the run has begun, or has been closed."""
 
-    saved: list[int]  # trials that have paused at a save
+    paused: list[int]  # paused trials that have changed: at their save, as their process leaves, and after a `Pause`
     ended: list[int]
     idle_slots: int = 0  # that the run could fill now. None is offered while there is an `idle_reason`
 
@@ -37,6 +38,7 @@ class Create(_Action):
     """Make a ready trial. With a `source` it starts from that trial's checkpoint, with `steps` behind it.
 
     The checkpoint is kept until it has been copied, but its owner's next save would replace it.
+    Unlike a fresh trial, it is made whatever `n_trials` says, and also if the run is closed.
     """
 
     until: int | None = None
@@ -62,7 +64,7 @@ class Pause(_Action):
 
 
 class Stop(_Action):
-    """Finish a trial with the value at its last pause: at its next save if it has a process, else at once."""
+    """Finish a trial with its last report: at its next save if it is running, else at once. NaN makes it PRUNED."""
 
     number: int
     result: Literal["COMPLETE", "PRUNED"] = "PRUNED"
@@ -74,7 +76,9 @@ Action = Create | Resume | Pause | Stop
 class Decisions(Record):
     """Applied whole, or not at all if a trial that they name has changed since the view. Then `_decide` runs again.
 
-    The run is over when it has no open trial, and is closed or has an `idle_reason`.
+    An `idle_reason` holds until the next decisions, so repeat it in each. While it holds, no slot is offered, and a
+    paused trial may keep its process. The run is over when it has no open trial, and is closed or has an
+    `idle_reason`. So a scheduler must resume or stop every paused trial in the end, also once the run is closed.
     """
 
     actions: list[Action] = []

@@ -154,9 +154,9 @@ def open_bytes(store: Store, study_id: int, location: Location) -> IO[bytes]:
 def exists(location: Location) -> bool:
     if location.place == "redis":
         return True
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         filesystem, path = _resolve(location)
-        return bool(filesystem.exists(path))
+        return bool(filesystem.info(path))  # fsspec's own `exists` takes an outage for a no
     return False
 
 

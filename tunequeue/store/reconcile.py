@@ -71,7 +71,9 @@ def _end_runs(store: Store, pool: PoolSnapshot) -> bool:
 
 
 def _is_held_back(run: RunRecord, pool: PoolSnapshot) -> bool:
-    """Whether its trials wait for something that may never end, such as a `setup` that hangs."""
+    """Whether its trials wait for something that may never end, such as a `setup` that hangs, or a worker."""
+    if run.attached and not run.owner and not any(serves(worker, run) for worker in pool.workers):
+        return True
     willing = [worker for worker in pool.workers if takes(worker, run) and not is_suspect(worker, run)]
     return not willing and any(run.id in worker.limits for worker in pool.workers)
 

@@ -45,7 +45,7 @@ class TrialAttempt:
         self._roster: Sequence[RankInfo] = ()
         self._last_report, self._advised, self._loaded = 0.0, False, False
         self._resumed_at: tuple[int, float] | None = None
-        self._tries, self._has_reported = 0, False
+        self._tries, self._has_claimed, self._has_reported = 0, False, False
         self.current: context.Current
 
     def perform(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
@@ -63,7 +63,7 @@ class TrialAttempt:
             ending.reports = self._reports_reached()
             runtime.journal.flush()
         except BaseException as error:
-            if self._attempt.number is None:
+            if not self._has_claimed:
                 return endings.of_preparation(error, runtime, on_gpu)
             ending = endings.of_objective(error, runtime, on_gpu, catch)
         if ending.kind == "lost" and self._tries < _MOST_CLEANINGS:
@@ -84,7 +84,7 @@ class TrialAttempt:
             claim = ops.claim(runtime.store, attempt, os.urandom(6).hex(), outputs, not shortage, self._roster)
             if claim is None:
                 return Ending(shortage or "deferred")
-            self._claim, record = claim, claim.trial
+            self._claim, record, self._has_claimed = claim, claim.trial, True
             attempt.number = record.number
             spent = claim.checkpoint.spent if claim.checkpoint and not record.source else 0
             self._channel.send(Claimed(record.number, spent, record.outputs))
@@ -109,7 +109,8 @@ class TrialAttempt:
         """Go back to the checkpoint, or to the start. False if another worker may be able to read the checkpoint."""
         runtime, record, self._tries = self._runtime, claim.trial, claim.trial.tries
         study_id = record.source.study if record.source else runtime.run.study
-        found = claim.checkpoint and checkpoints.locate(runtime.store, study_id, claim.checkpoint)
+        self._saver = Saver(runtime, self._channel, self._attempt)
+        found = claim.checkpoint and self._saver.locate(study_id, claim.checkpoint)
         if claim.checkpoint and not found:
             if not self._attempt.need.folder:
                 return False
@@ -121,7 +122,6 @@ class TrialAttempt:
             print(f"[tunequeue: attempt {record.tries}, on {runtime.spec.host}, from {origin}]", file=sys.stderr)
             if earlier and record.outputs and earlier.path != record.outputs.path:
                 print(f"[tunequeue: its earlier folder was {earlier.path} on {earlier.host}]", file=sys.stderr)
-        self._saver = Saver(runtime, self._channel, self._attempt, None if record.source else found)
         if not (claim.checkpoint and found):
             private.hide_reports_after(self._trial, -1)
             return True
@@ -132,6 +132,8 @@ class TrialAttempt:
         if record.source:
             self._saver.adopt(study_id, found)
             checkpoints.collect(runtime.store, study_id)  # it may have been kept only for us
+        else:
+            self._saver.go_on_from(found)
         return True
 
     def _train(self, objective: Callable[[optuna.Trial], Any], catch: tuple[type, ...]) -> Ending:
@@ -204,6 +206,7 @@ class TrialAttempt:
         return self._resumed_at if self._resumed_at and last[0] < self._resumed_at[0] else last
 
     def reporting(self, step: int) -> None:
+        """Called before a report is written, and `reported` after it."""
         self._hooks.before_report(step)
         self._has_reported = True
         self._show_life(is_report=True)
@@ -212,6 +215,7 @@ class TrialAttempt:
         self._hooks.after_report(step, value)
 
     def decide(self, ask_pruner: Callable[[], bool]) -> bool:
+        """Answer `should_prune`. A scheduled trial that cannot be resumed pauses here, and not at a save."""
         self._hooks.on_should_prune()
         if not self._hooks.can_resume():
             try:
@@ -254,6 +258,7 @@ class TrialAttempt:
         self._show_life()
 
     def save(self, state: object, path: Path | None) -> None:
+        """Store a checkpoint. This is where the trial is preempted, pauses, or is stopped by its scheduler."""
         record = self._keep(state, path)
         self._hooks.after_save(self._last()[0])
         if record:
@@ -263,6 +268,7 @@ class TrialAttempt:
         return self._saver.save(state, path, *self._last())
 
     def load(self) -> Any:
+        """What the trial, or its source, last saved."""
         self._hooks.on_load()
         if not self._loaded:
             self._loaded = True

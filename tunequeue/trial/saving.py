@@ -25,11 +25,19 @@ _RETRY_SECONDS = 1
 
 
 class Saver:
-    def __init__(self, runtime: RunRuntime, channel: Channel, attempt: Attempt, latest: Checkpoint | None) -> None:
-        self._runtime, self._channel, self._attempt, self._latest = runtime, channel, attempt, latest
-        self._counted_from = time.monotonic() - (latest.spent if latest else 0)
+    def __init__(self, runtime: RunRuntime, channel: Channel, attempt: Attempt) -> None:
+        self._runtime, self._channel, self._attempt = runtime, channel, attempt
+        self._latest: Checkpoint | None = None
+        self._counted_from = time.monotonic()
         self._scratch = runtime.attempt_scratch(attempt)
         self._serial = time.time_ns() // 10**6  # so that it rises also if the same attempt is started twice
+
+    def locate(self, study_id: int, checkpoint: Checkpoint) -> Checkpoint | None:
+        """The checkpoint, if this host can reach it. A store that does not answer is waited for."""
+        return self._with_retry(lambda: checkpoints.locate(self._runtime.store, study_id, checkpoint))
+
+    def go_on_from(self, own: Checkpoint) -> None:
+        self._latest, self._counted_from = own, time.monotonic() - own.spent
 
     def save(self, state: object, path: Path | None, step: int, value: float) -> TrialRecord | None:
         """Store a checkpoint that follows the report of `value` at `step`. Returns the trial's record."""

@@ -43,12 +43,14 @@ class Dispatcher:
         for run in pool.runs:
             if run.scheduler:
                 idle = [gang for gang in chosen if gang[0].run == run.id and gang[0].number is None]
-                unused = {id(gang) for gang in idle[self._schedule(store, pool, run, len(idle)) :]}
+                granted = self._schedule(store, pool, run, len(idle))
+                unused = {id(gang) for gang in idle[granted:]}
                 chosen = [gang for gang in chosen if id(gang) not in unused]
         starts = [(attempt, gang[0].gpus) for gang in chosen for attempt in _attempts(gang)]
-        preempt = {a.id: not a.preempt for a in pool.attempts if a.preempt != (a.id in planned.preempt)}
-        if planned.partial:  # it has not got as far as those who are to give way
-            preempt = {id: leaves for id, leaves in preempt.items() if leaves}
+        marked = {attempt.id for attempt in pool.attempts if attempt.preempt}
+        preempt = dict.fromkeys(planned.preempt - marked, True)
+        if not planned.partial:  # else it has not got as far as all who are to give way
+            preempt |= dict.fromkeys(marked - planned.preempt, False)
         if (starts or preempt) and (made := ops.dispatch(store, round_id, starts, preempt)):
             queues.enqueue(store, made, pool.workers)
             if planned.partial:
@@ -62,7 +64,7 @@ class Dispatcher:
         try:
             if run.id not in self._drivers:
                 self._drivers[run.id] = Driver(run)
-            left = demand.fresh_left(run, pool, demand.promised(pool)[run.study]).fresh
+            left = demand.fresh_left(run, pool, demand.promised(pool)[run.study]).slots
             return self._drivers[run.id].advance(store, idle_slots, left)
         except PoolError:  # a full Redis holds this run, and must not stop the round
             return 0

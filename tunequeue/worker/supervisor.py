@@ -47,7 +47,7 @@ _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class Services(Protocol):
-    """What an execution needs of its daemon."""
+    """What a supervisor needs of its daemon."""
 
     record: Worker
     gpus: GpuMonitor
@@ -72,7 +72,8 @@ class AttemptSupervisor:
         self.attempt, self.run = attempt, run
         self.usage = Usage(loading="starting")
         self.crowd, self.had_neighbour = 1, False
-        self.disowned = False
+        self.disowned = False  # its attempt has been revoked, or is gone
+        self._has_claimed = False  # one that goes on with a trial has its number before that
         self.strayed_to = ""  # the label of a card that is not its own, on which it was seen
         self._gpu_names: list[str] = []
         self._may_use_indices = False
@@ -181,7 +182,7 @@ class AttemptSupervisor:
         """Free the slot with as little as can go wrong. Until that works the attempt stays, or it would start again."""
         while True:
             try:
-                self._daemon.runs.note_start(self.run, ending, self.attempt.number is not None, self)
+                self._daemon.runs.note_start(self.run, ending, self._has_claimed, self)
                 seen = Circumstances(trial=await self._daemon.call(ops.trial_of, self.attempt.id))
                 await self._daemon.call(ops.finish, self.attempt, ending, judge(ending, self.attempt, seen))
                 return
@@ -199,6 +200,7 @@ class AttemptSupervisor:
             task.cancel()
 
     async def _start(self) -> None:
+        """Take the cards' locks, wait for the fork server, and give a process the attempt. Or else end it."""
         daemon, attempt = self._daemon, self.attempt
         if self.run.set_aside:
             return self.end(Ending("declined", self.run.set_aside))
@@ -240,7 +242,7 @@ class AttemptSupervisor:
                 self.usage.loading = what
             case protocol.Claimed(number, spent, outputs):
                 self._outputs = outputs
-                self.attempt.number, self._began = number, time.monotonic()
+                self.attempt.number, self._began, self._has_claimed = number, time.monotonic(), True
                 self._watchdog.begin_trial(spent)
             case protocol.Reported(reports):
                 self._reports, self._track.reports = reports, max(self._track.reports, reports)
@@ -339,10 +341,10 @@ class AttemptSupervisor:
             advice = 'Give gpu_ids="index" to begin that way.'
             await self._note("gpu_ids", f"Trials now get their GPUs by index, as {ending.message}. {advice}")
         died = self._server if ending.kind == "lost" else self._process  # one fork server's death ends many
-        daemon.runs.note_start(self.run, ending, attempt.number is not None, died)
+        daemon.runs.note_start(self.run, ending, self._has_claimed, died)
         ending.worker, ending.reports = daemon.record.name, max(ending.reports, self._reports)
         is_news = blame.keep_track(self._track, attempt, [daemon.gpus.card(card) for card in attempt.cards], ending)
-        if is_news or ending.kind in _WORKERS_OWN or usage.loading or attempt.number is None:
+        if is_news or ending.kind in _WORKERS_OWN or usage.loading or not self._has_claimed:
             await daemon.heartbeat()  # the dispatcher must hear why first, or it would send the same work again
         await self._add_notes(ending)
         if attempt.rank and ending.message:

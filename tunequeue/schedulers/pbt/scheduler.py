@@ -118,13 +118,13 @@ class PBT(Scheduler):
         barrier = min(member.steps for member in members) // self.interval
         values = {m.number: float(m.value) for m in members if m.steps // self.interval == barrier}
         rng, vacancies = random.Random(f"{view.run.seed}:{barrier}"), max(self.population - len(members), 0)
-        heirs, further = choose_parents(values, self.quantile, view.run.maximize, rng, vacancies)
-        parents, until, passed = [*heirs.values(), *further], self._until(barrier), str(barrier)
-        actions: list[Action] = [Stop(number) for number in heirs]
+        parent_of_replaced, further = choose_parents(values, self.quantile, view.run.maximize, rng, vacancies)
+        parents, until, passed = [*parent_of_replaced.values(), *further], self._until(barrier), str(barrier)
+        actions: list[Action] = [Stop(number) for number in parent_of_replaced]
         for number in parents:
             parent = view.trials[number]  # with its seed, a child holds out the same data as its model did
             actions.append(Create(until, passed, Source(view.run.study, number), parent.steps, parent.seed))
-        for number in sorted(values.keys() - heirs.keys()):
+        for number in sorted(values.keys() - parent_of_replaced.keys()):
             actions.append(Pause(number, passed) if number in parents else Resume(number, until, passed))
         return actions
 
@@ -138,5 +138,5 @@ def choose_parents(
     share = max(int(len(ranked) * quantile), 1)
     best = [number for number in ranked[:share] if losses[number] < math.inf]
     better = {n: [b for b in best if losses[b] < losses[n]] for n in ranked[-share:]}
-    heirs = {number: rng.choice(parents) for number, parents in better.items() if parents}
-    return heirs, rng.choices(best, k=vacancies) if best else []
+    parent_of_replaced = {number: rng.choice(parents) for number, parents in better.items() if parents}
+    return parent_of_replaced, rng.choices(best, k=vacancies) if best else []

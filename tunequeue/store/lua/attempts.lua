@@ -2,6 +2,7 @@
 
 local PEAKS_KEPT = 20
 local SAMPLER_HOLD = 1
+local DEATHS = {lost = true, crashed = true, gpu_fault = true, error = true, timeout = true}
 
 -- Makes the attempts of a plan, but for those whose worker, run or trial no longer wants them.
 function ops.dispatch(args)
@@ -113,10 +114,7 @@ local function record_result(run, trial, args, error)
   if checkpoint then checkpoint.infeasible = args.infeasible end
   local is_failure = verdict.failure == 'always' or (verdict.failure and tally(study, 'complete') == 0)
   if is_failure then call('SET', run_key(run, 'error'), error) end
-  finish_trial(study, trial, verdict.state, verdict.outcome, args.values, is_failure)
-  if run.target or run.patience then
-    apply_stop_rules(run, verdict.state == 'COMPLETE' and not args.infeasible and args.values[1] or nil)
-  end
+  finish_trial(study, trial, verdict.state, verdict.outcome, args.values, is_failure, args.infeasible)
 end
 
 -- Keeps a failure that may be the worker's, and makes the trial ready to run elsewhere. See policy/doubts.py.
@@ -153,8 +151,8 @@ function ops.finish(args, raw)
   local run, number, verdict = edit(KEY.runs, attempt.run), attempt.number, args.verdict
   if not run then return {} end
   local study = run.study
-  -- Sent to a worker that was already dead, say: a trial that never began there did not bring it down.
-  if args.orphaned and not attempt.claimed then verdict = {} end
+  -- A trial that never began there did not bring down its worker, its fork server or its process.
+  if DEATHS[args.kind] and not attempt.claimed then verdict = {} end
   run.attempts = run.attempts - 1
   remember_peak(run, 'gpu_peaks_mib', args.gpu_mib)
   remember_peak(run, 'ram_peaks_mib', args.ram_mib)

@@ -127,7 +127,8 @@ end
 function steer.interrupt(run, args)
   if args.if_lapsed and run.caller_until > now() then return end
   if run.closed ~= 'stopped' and run.closed ~= 'failed' then
-    run.closed, run.abandoned = 'interrupted', args.abandoned and not run.closed
+    run.abandoned = args.abandoned and (run.abandoned or not run.closed)  -- several may notice the same caller gone
+    run.closed = 'interrupted'
   end
   run.paused = nil
   for _, attempt in ipairs(where(KEY.attempts, 'run', run.id)) do

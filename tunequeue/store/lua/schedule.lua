@@ -67,6 +67,8 @@ function ops.apply_decisions(args)
     if trial then trial.data = action.data or trial.data end
     if trial or not action.number then actions[action.action](run, action, trial) end
   end
+  -- The fresh trials have no attempts yet, and the run must not be over before they have.
+  if decisions.fresh and decisions.idle_reason then raise_event(run, RUN_EVENT) end
   if decisions.close then close_run(run, decisions.close) end
   if run.idle_reason ~= decisions.idle_reason then changed(run) end
   run.version, run.idle_reason, run.summary = args.version, decisions.idle_reason, decisions.summary

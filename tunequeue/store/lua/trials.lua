@@ -22,8 +22,9 @@ local function raise_event(run, number)
   changed(run)
 end
 
+-- The first reason stands, but a run that is only winding down can still fail.
 local function close_run(run, why)
-  if run.closed then return end
+  if CUT_SHORT[run.closed] or (run.closed and why ~= 'failed') then return end
   run.closed = why
   raise_event(run, RUN_EVENT)
 end
@@ -74,7 +75,9 @@ local function enlist(run, trial)
   local scheduler = run.scheduler and run.scheduler.name
   if trial.scheduler ~= scheduler then
     if trial.scheduler then set_source(run.study, trial, nil) end
-    trial.scheduler, trial['until'], trial.steps, trial.value, trial.data = scheduler, scheduler and 0, nil, nil, nil
+    trial.scheduler = scheduler
+    trial['until'] = scheduler and 0  -- it pauses at its first save
+    trial.steps, trial.value, trial.data = nil, nil, nil
     trial.progress = nil
   end
 end
@@ -185,19 +188,24 @@ local function close_trial(study, trial, result, is_failure)
 end
 
 -- Finishes a trial. `values` is a list of numbers as text, if it has any.
-local function finish_trial(study, trial, result, outcome, values, is_failure)
+local function finish_trial(study, trial, result, outcome, values, is_failure, infeasible)
   write_attr(study, trial.number, 'outcome', outcome)
   write_state(study, trial.number, result, values and json_list(values))
   local checkpoint = edit(study_key(study, 'checkpoints'), trial.number)
   if checkpoint then checkpoint.values = values end
   trial.value = values and values[1] or trial.value
   close_trial(study, trial, result, is_failure)
+  local run = trial.run and edit(KEY.runs, trial.run)
+  if run and (run.target or run.patience) then
+    apply_stop_rules(run, result == 'COMPLETE' and not infeasible and values[1] or nil)
+  end
 end
 
 -- Finishes a trial as its scheduler has said, with the value at its last pause.
 local function finish_as_decided(study, trial)
   local values = trial.value and trial.value ~= 'NaN' and {trial.value} or nil
-  finish_trial(study, trial, trial.result, string.lower(trial.result), values)
+  local result = values and trial.result or 'PRUNED'  -- a complete trial must have a value
+  finish_trial(study, trial, result, string.lower(result), values)
 end
 
 -- At a user's request. A trial that has processes stays RUNNING until they are gone.
