@@ -121,6 +121,16 @@ def test_it_weighs_the_lead_against_what_confirm_measured_also_after_a_rename(po
     assert "Trial 3 is not among those that confirm ran again" in words(written(study))
 
 
+@pytest.mark.slow
+def test_an_imported_study_is_reported_like_its_original(pool):
+    study = filled(pool, 12)
+    pool.cli("export", study.study_name, "carried")
+    pool.cli("import", "carried", "--name", "imported")
+    page = words(written(pool.load("imported")))
+    assert "Best trial: 0" in page
+    assert "tunequeue rerun imported 0" in page
+
+
 def test_the_time_for_which_a_trial_was_paused_is_no_cost(pool, board):
     def objective(trial):
         board.post("began")
