@@ -17,6 +17,7 @@ import tunequeue
 NAME = "a b/[red]\x1b[2J{c}*"
 
 
+@pytest.mark.slow
 def test_results_as_tables_json_and_csv_with_users_text_kept_as_text(pool):
     def objective(trial):
         trial.suggest_categorical("value", ["=cmd()"])

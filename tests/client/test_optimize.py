@@ -43,6 +43,7 @@ def test_trials_run_at_once_in_processes_of_their_own_and_carry_their_attributes
     assert written == {str(number): str(number) for number in range(6)}
 
 
+@pytest.mark.slow
 def test_n_trials_adds_and_total_trials_tops_up(pool, capsys):
     study = pool.study()
     study.enqueue_trial({"x": 0.25})

@@ -16,6 +16,7 @@ def saving(trial):
     return trial.number
 
 
+@pytest.mark.slow
 def test_a_renamed_study_has_all_that_it_had_and_leaves_its_name_free(pool):
     study = pool.study("first name")
     study.optimize(saving, n_trials=1)

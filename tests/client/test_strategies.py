@@ -114,6 +114,7 @@ def test_confirm_finds_that_the_winner_was_lucky(pool):
             study.confirm(objective, **bad)
 
 
+@pytest.mark.slow
 def test_confirm_goes_on_where_it_was(pool):
     def interrupt(study, trial):
         if trial.number == 1:

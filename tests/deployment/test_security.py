@@ -14,11 +14,11 @@ import psutil
 import pytest
 from gates import eventually
 from lab import TESTS, Redis, free_port, need
-from tunequeue.shipping.snapshot import Snapshot
 
 import tunequeue
 from tunequeue.client.pool import connect
 from tunequeue.shipping import checkpoint_files
+from tunequeue.shipping.frozen import FrozenSource
 from tunequeue.store.client import ACL_RULES
 
 PASSWORD = "hunter2/#?@:%20+é"
@@ -191,12 +191,12 @@ def test_a_checkpoint_unpacks_only_into_its_folder(tmp_path):
     assert not (inside / "link").is_symlink()
 
 
-def test_a_snapshot_unpacks_only_into_its_folder(tmp_path):
+def test_frozen_source_unpacks_only_into_its_folder(tmp_path):
     project, inside = tmp_path / "project", tmp_path / "inside"
     (project / "data").mkdir(parents=True)  # the copy links to this, so a later file could go through the link
     paths = [f"{project}/a.py", f"{project}/data/b.py", "../up.py", f"/../..{tmp_path}/around.py", "a/../../c.py"]
     files = dict.fromkeys(paths, b"")
-    manifest = types.SimpleNamespace(directory=f"/..{project}", roots=[], included=[], files=files)
-    Snapshot(manifest, inside).unpack()
+    manifest = types.SimpleNamespace(directory=f"/..{project}", roots=[], included=[], files=files, place="")
+    FrozenSource(manifest, inside).unpack()
     assert written(tmp_path) == {"inside"}
     assert len(list(inside.rglob("*.py"))) == len(paths)

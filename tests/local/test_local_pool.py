@@ -25,6 +25,7 @@ def redis_of(lab):
     return server
 
 
+@pytest.mark.slow
 def test_scripts_share_the_redis_but_not_workers_and_nothing_outlives_the_last(lab, board):
     many = psutil.cpu_count() + 1
     scripts = [

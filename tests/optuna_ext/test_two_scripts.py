@@ -8,6 +8,7 @@ import tunequeue
 
 
 @pytest.mark.parametrize("sampler", [samplers.BruteForceSampler(), samplers.GridSampler({"x": range(4)})], ids=type)
+@pytest.mark.slow
 def test_a_running_grid_keeps_its_sampler_and_pruner_and_ends(pool, board, sampler):
     def objective(trial):
         x = trial.suggest_int("x", 0, 3)

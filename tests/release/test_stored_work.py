@@ -178,6 +178,7 @@ def test_a_half_run_sweep_goes_on(work, name):
         assert trial.user_attrs["tunequeue:command"].endswith(flags)
 
 
+@pytest.mark.slow
 def test_populations_go_on_between_their_meetings(work):
     """At `meeting`, two of four have arrived at the first. At `child`, it is over, and the child has not begun.
 

@@ -89,6 +89,7 @@ def test_a_diverged_trial_ends_at_its_report(pool, board):
     assert states(study) == ["PRUNED"] * 2 and not board.read("went on")
 
 
+@pytest.mark.slow
 def test_its_sampler_is_for_the_run_alone_and_needs_no_reports(pool, capsys):
     def objective(trial):
         trial.set_user_attr("sampler", type(trial.study.sampler).__name__)

@@ -6,6 +6,7 @@ import pytest
 from lab import hiding, states
 
 
+@pytest.mark.slow
 def test_the_script_runs_once_more_and_no_further_and_its_studies_are_left_alone(pool, board):
     Path("work").mkdir()
     output = pool.script(

@@ -13,6 +13,7 @@ import tunequeue
 from tunequeue.shipping import source
 
 
+@pytest.mark.slow
 def test_each_kind_of_objective_runs_on_a_host_that_shares_no_disk(lab):
     lab.worker(wrap=hiding(lab.project))
     lab.write("models/__init__.py", "from .net import objective")

@@ -20,6 +20,7 @@ def link_with_attempt():
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(st.lists(st.lists(st.binary(max_size=12), max_size=4), max_size=5))
+@pytest.mark.slow
 def test_however_output_is_batched_and_resent_its_head_and_tail_are_kept(batches):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logs, "HEAD_BYTES", 5)

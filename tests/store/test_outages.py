@@ -56,6 +56,7 @@ def test_trials_train_through_an_outage_longer_than_any_lease_and_each_write_is_
     assert "Redis is back" in worker.output and "is lost" not in worker.output
 
 
+@pytest.mark.slow
 def test_after_the_deadline_the_caller_gives_up_and_nothing_is_lost(lab, board):
     impatient = {"TUNEQUEUE_OUTAGE_SECONDS": "1"}
     lab.worker(env=impatient)
@@ -92,6 +93,7 @@ def remember(lab):
 
 
 @pytest.mark.parametrize("back_to", ["before the run", "mid-trial"])
+@pytest.mark.slow
 def test_a_redis_that_comes_back_shorter_has_that_work_done_again(lab, board, back_to):
     def objective(trial):
         return stepper(board)(trial) if trial.number != 2 else trial.suggest_float("x", 0, 1) + len(board.wait("end"))

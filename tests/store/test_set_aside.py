@@ -15,6 +15,7 @@ def change(lab, key, field, **fields):
     lab.redis.client.hset(key, field, json.dumps(record | fields))
 
 
+@pytest.mark.slow
 def test_bad_records_of_each_kind_are_shown_and_hold_up_no_other_study(lab):
     broken, newer = (lab.study(name).submit(lambda trial: 0, n_trials=1) for name in ("broken", "newer"))
     change(lab, "tunequeue:runs", broken._handle.record.id, priority="high")

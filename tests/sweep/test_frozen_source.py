@@ -88,6 +88,7 @@ def results(lab):
     return [json.loads(line) for line in (lab.project / "results.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_however_it_is_started_an_edited_program_runs_as_it_did_by_hand(lab):
     project(lab)
     commands = [

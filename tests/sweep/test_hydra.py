@@ -122,6 +122,7 @@ def test_settings_that_cannot_be_used_are_refused(given, returns, message):
         settings.sweep_keys(given, False, returns, "s", [])
 
 
+@pytest.mark.slow
 def test_a_grid_runs_each_job_once_frozen_in_its_own_folder_and_waits_for_no_batch(pool, board):
     app(pool, "board.wait('go' if cfg.job else 'last'); return cfg.doubled * cfg['lr-plan'].k")
     process = launch(pool, "lr-plan=glob(*)", "x=range(1, 3)", "hydra.sweeper.n_jobs=2", "hydra.sweep.dir=jobs")

@@ -165,6 +165,7 @@ def test_a_poor_trial_is_pruned_between_repeats_on_every_rank(pool):
     assert {"1 1 0", "1 1 1"} <= ran
 
 
+@pytest.mark.slow
 def test_parallel_trials_repeat_no_combination_while_others_are_untried(pool):
     shell(pool, 'echo "loss=$(( $1 * $1 + $2 ))"')
     parameters = {"a": {"min": 0, "max": 3}, "b": [0, 1, 2], "c": {"values": [0, 1], "when": {"b": 0}}}

@@ -17,6 +17,7 @@ from tunequeue import OptionError
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_manuals_sweep_runs_on_a_local_pool_and_goes_on(lab, board):
     page = (ROOT / "docs" / "sweeps.md").read_text()
     text = re.search("```yaml\n(.*?)```", page, re.DOTALL)[1]

@@ -75,6 +75,7 @@ def test_pruning_reaches_every_rank_however_the_code_is_written(pool, board):
     assert pruned == [(0, 0, 2), (0, 1, 2), (1, 0, 2)]
 
 
+@pytest.mark.slow
 def test_one_ranks_failure_ends_the_others_and_is_the_cause(pool, board):
     def objective(trial):
         here = tunequeue.current()

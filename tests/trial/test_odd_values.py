@@ -45,6 +45,7 @@ def plan(rng):
 
 
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")
+@pytest.mark.slow
 def test_each_value_is_stored_exactly_or_refused_in_its_trial(pool, board):
     rng = random.Random(SEED)
     plans = [(plan(rng), rng.choice([rng.choice(FLOATS), rng.choice(FLOATS), text(rng)])) for _ in range(24)]

@@ -48,6 +48,7 @@ def test_returning_pruning_and_each_kind_of_error(pool):
     assert [part for part, error in zip(expected, errors(study)[2:9], strict=True) if part not in error] == []
 
 
+@pytest.mark.slow
 def test_failures_in_a_row_raise_the_objectives_own_exception(pool):
     class Diverged(Exception):
         def __init__(self, loss, step):
@@ -184,6 +185,7 @@ def test_detached_children_end_with_their_own_trial_and_no_other(pool, board):
     assert not is_running(second)
 
 
+@pytest.mark.slow
 def test_exit_hooks_and_threads_finish_and_a_forked_child_gives_no_result(pool, board):
     def objective(trial):
         atexit.register(print, "hook")

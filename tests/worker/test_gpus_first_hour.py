@@ -39,6 +39,7 @@ def test_a_value_counts_within_the_trials_gpus(value, own, meant):
     assert confining.within(value, list(own)) == meant
 
 
+@pytest.mark.slow
 def test_a_trial_and_its_children_stay_on_its_gpu_whatever_they_set(lab, board, capfd):
     def objective(trial):
         def child(*command, **options):

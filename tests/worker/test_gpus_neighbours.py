@@ -18,6 +18,7 @@ def occupy(lab, gpu, kind="compute", mib=9216, program="sleep"):
     return process
 
 
+@pytest.mark.slow
 def test_only_someones_training_makes_a_gpu_busy_and_only_while_it_lasts(lab, board):
     gpus = lab.gpus(4)
     occupy(lab, gpus[0], "graphics", 2000)

@@ -12,6 +12,7 @@ import tunequeue
 from tunequeue.worker.host import allowed_cores
 
 
+@pytest.mark.slow
 def test_whole_gpus_shares_memory_and_several_gpus(lab, board):
     gpus = lab.gpus(2)
     gpus.set(1, memory_mib=12288)

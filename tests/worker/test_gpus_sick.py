@@ -11,6 +11,7 @@ def idle_reasons(lab):
     return {gpu["index"]: gpu["idle_reason"] for gpu in lab.cli_json("status")["workers"][0]["gpus"]}
 
 
+@pytest.mark.slow
 def test_a_trial_goes_on_elsewhere_when_its_gpu_is_lost_or_cuda_will_not_start(lab, board):
     gpus = lab.gpus(3)
     worker = lab.worker(gpus=gpus)

@@ -26,7 +26,8 @@ def reads_data(board, reports_first=0, wait=True):
     return objective
 
 
-@pytest.mark.parametrize("reports_first", [0, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reports_first", [0, 3])
+@pytest.mark.slow
 def test_its_trials_run_elsewhere_and_it_declines_with_the_error(lab, board, reports_first):
     lab.worker("--cpu-slots", 2, "--name", "bare")
     lab.worker("--cpu-slots", 1, "--name", "stocked", env={"HAS_DATA": "1"})

@@ -3,10 +3,12 @@
 import json
 import signal
 
+import pytest
 from gates import eventually, stepper
 from lab import outcomes, states
 
 
+@pytest.mark.slow
 def test_status_says_that_it_is_lost_and_its_study_can_be_stopped_and_deleted(lab, board):
     worker = lab.worker("--cpu-slots", 1, "--lost-after", 2, "--name", "only")
     study = lab.study("night")

@@ -209,6 +209,7 @@ def test_a_script_and_its_setup_may_hold_over_1024_files(lab):
     ).succeeds()
 
 
+@pytest.mark.slow
 def test_kept_studies_and_runs_cost_a_script_no_descriptors(pool):
     def keep():
         study = pool.study()
