@@ -99,7 +99,7 @@ def test_the_worker_has_time_to_leave_and_room_for_data_loaders():
 
 def test_the_users_settings_reach_the_worker():
     worker = services(TUNEQUEUE_PYTHON="3.13", TUNEQUEUE_NAME="big", TUNEQUEUE_DEVICES="1", TUNEQUEUE_URL="x")["worker"]
-    assert worker["build"]["args"] == {"PYTHON_VERSION": "3.13"}
+    assert worker["build"]["args"] == {"PYTHON_VERSION": "3.13", "TORCH_BUILD": "cu126"}
     assert (worker["hostname"], worker["environment"]["TUNEQUEUE_DEVICES"]) == ("big", "1")
     assert worker["environment"]["TUNEQUEUE_URL"] == "redis://redis:6379"
 

@@ -59,7 +59,7 @@ def _render(view: dict[str, Any]) -> "RenderableType":
         listed = [f"{what}: trial {', '.join(map(str, numbers))}" for what, numbers in groups.items() if numbers]
         remarks = [*listed, run["summary"], run["reason"], *run["notes"]]
         parts += [indented(Text(plain(remark))) for remark in remarks if remark]
-    parts += [Text(plain(remark)) for remark in view["set_aside"]]
+    parts += [Text(plain(remark)) for remark in view.get("set_aside", ())]
     if not view["runs"]:
         parts.append(Text("No study is running."))
     return Group(*parts)
@@ -69,7 +69,7 @@ def status(url: Url = None, password_file: PasswordFile = None, as_json: Json = 
     """Show workers, GPUs and runs, with the reason for every wait and every idle GPU."""
     from tunequeue.client.status import look
 
-    view = look(reach(url, password_file).store) if has_pool(url) else {"workers": [], "runs": [], "set_aside": []}
+    view = look(reach(url, password_file).store) if has_pool(url) else {"workers": [], "runs": []}
     if as_json:
         print_json(view)
     else:

@@ -75,7 +75,7 @@ class Status:
         workers = sorted(self.pool.workers, key=lambda worker: (worker.name, worker.id))
         runs = sorted(self.pool.runs, key=lambda run: (-run.priority, run.study_name, run.id))
         views = {"workers": list(map(self.worker, workers)), "runs": list(map(self.run, runs))}
-        return {**views, "set_aside": self.pool.set_aside}
+        return {**views, "set_aside": self.pool.set_aside} if self.pool.set_aside else views
 
     def run(self, run: RunRecord) -> dict[str, Any]:
         ready, paused = ops.unplaced(self._store, run) if run.more_ready or run.paused_trials else (run.ready, [])
