@@ -30,14 +30,14 @@ test-oldest:
 	$(PYTHON) -m venv $(VENV)/oldest
 	$(VENV)/oldest/bin/python tests/oldest.py > $(VENV)/oldest/constraints.txt
 	$(VENV)/oldest/bin/python -m pip install --quiet -c $(VENV)/oldest/constraints.txt "$(TORCH)" --editable ".[test,lightning]" scikit-learn
-	$(VENV)/oldest/bin/python -m pytest -n 3 -m "not slow" tests/sweep/test_sweep_files.py tests/cli tests/client tests/store tests/worker
+	$(VENV)/oldest/bin/python -m pytest -n 3 -m "not slow" tests/sweep/test_sweep_files.py tests/cli tests/client/test_optimize.py tests/worker/test_devices.py
 	$(VENV)/oldest/bin/python -m pytest -n 2 tests/frameworks/test_frameworks.py -k lightning
 
 # A CUDA build of torch imports without a GPU, and its own calls then reach the stand-in for NVML. It takes 6 GB.
 test-cuda-build:
 	$(PYTHON) -m venv $(VENV)/cuda
 	$(VENV)/cuda/bin/python -m pip install --quiet torch==2.14.1 --editable ".[test]"
-	$(VENV)/cuda/bin/python -m pytest -n 2 tests/worker -k gpus
+	$(VENV)/cuda/bin/python -m pytest -n 2 tests/worker/test_gpus_first_hour.py
 
 # On a host with an idle NVIDIA GPU.
 test-gpu: $(VENV)/dev

@@ -247,7 +247,7 @@ class Lab:
         """What the local pool of the project's folder has running: all that has its directory there."""
         found = []
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 if process.pid != os.getpid() and Path(process.cwd()).is_relative_to(self.project):
                     found.append(process)
         return found

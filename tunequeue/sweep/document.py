@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
@@ -36,6 +36,24 @@ class Mistake(Exception):
         self.keys, self.message = keys, message
 
 
+class _TooDeep(MarkedYAMLError):
+    pass
+
+
+class _ShallowComposer(Composer):
+    """Gives up at the limit of nesting, which ruamel.yaml itself can do only from version 0.19 on."""
+
+    _level = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._level += 1
+        if self._level > MOST_LEVELS:
+            raise _TooDeep(problem_mark=self.parser.peek_event().start_mark)
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        return node
+
+
 class Document:
     """Knows the places of all that it has read, which may come from more than one file."""
 
@@ -61,7 +79,7 @@ class Document:
         if len(content) > MOST_BYTES:
             raise OptionError(f"{path} is past the limit of {MOST_BYTES // 1000} kB. Is it the sweep file?")
         self._path, self._yaml = path, YAML(typ="safe", pure=True)
-        self._yaml.max_depth = MOST_LEVELS
+        self._yaml.Composer = _ShallowComposer
         self._places[keys] = str(path)
         with warnings.catch_warnings(action="ignore"):  # of what YAML allows, such as an anchor that is used again
             root = self._compose(content)
@@ -70,7 +88,7 @@ class Document:
     def _compose(self, content: bytes) -> Node | None:
         try:
             return self._yaml.compose(content)  # type: ignore[no-any-return]
-        except MaxDepthExceededError as error:
+        except _TooDeep as error:
             raise OptionError(f"{self._place(error.problem_mark)}: {_TOO_DEEP}") from None
         except MarkedYAMLError as error:
             begun = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
