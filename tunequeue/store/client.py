@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import logging
+import math
 import re
 import time
 import weakref
@@ -27,6 +28,7 @@ T = TypeVar("T")
 log = logging.getLogger("tunequeue")
 
 ACL_RULES = "~tunequeue:* ~rq:* &tunequeue:* +@all -@dangerous +info"
+_SETTLED_SECONDS = 2  # longer than any of our processes goes without a write
 _OLDEST_REDIS = (6, 2)
 _LUA_FILES = "records entries trials shared studies runs kept schedule gangs attempts workers outputs migrate main"
 _LUA_DIGITS = 14  # cjson rounds a longer number, and writes it with an exponent
@@ -122,6 +124,7 @@ class Store:
         self.retries = True
         self.on_trouble: Callable[[str], None] = _log_trouble  # gets "" when the trouble is over
         self._revive = revive
+        self._met_replica: dict[str, float] = {}  # a dict, so that the copy of `no_retry` shares it
         self._script = self.client.register_script(_lua())
 
     @property
@@ -180,16 +183,26 @@ class Store:
 
         def once() -> T:
             try:
-                return action()
+                result = action()
             except redis.RedisError as error:
                 trouble = self._explain(error)
                 if _is_from_replica(error):
+                    self._met_replica["at"] = time.monotonic()
                     self._reconnect()
+            else:
+                self._settle_after_failover()
+                return result
             if self._revive and isinstance(trouble, Unavailable):
                 self._revive()
             raise trouble
 
         return Outage(self.on_trouble).sit_out(once) if self.retries else once()
+
+    def _settle_after_failover(self) -> None:
+        """Reconnect once more. A subscription that came back before the address had moved would never notice."""
+        if time.monotonic() - self._met_replica.get("at", math.inf) > _SETTLED_SECONDS:
+            self._met_replica.clear()
+            self._reconnect()
 
     def _reconnect(self) -> None:
         """After a failover the address leads to the new primary, but only for new connections."""
