@@ -60,13 +60,13 @@ def test_a_folder_that_holds_the_store_is_refused(pool, path, store):
 @pytest.mark.slow
 def test_a_load_that_finds_no_room_leaves_nothing_and_works_once_there_is(lab):
     small = lab.new_folder("small")
-    can("mount", "-t", "tmpfs", "-o", "size=4m", "none", str(small))
+    can("mount", "-t", "tmpfs", "-o", "size=48m", "none", str(small))
     lab.cleanups.callback(subprocess.run, ["umount", "--lazy", small])
-    (small / "other").write_bytes(bytes(2 * 2**20))
+    (small / "other").write_bytes(bytes(32 * 2**20))
     lab.worker(env={"TMPDIR": str(small)})
 
     def objective(trial):
-        (file := tunequeue.current().directory / "weights").write_bytes(bytes(3 * 2**20))
+        (file := tunequeue.current().directory / "weights").write_bytes(bytes(20 * 2**20))
         tunequeue.save_checkpoint(path=file)
         return tunequeue.load_checkpoint().stat().st_size
 
@@ -75,7 +75,7 @@ def test_a_load_that_finds_no_room_leaves_nothing_and_works_once_there_is(lab):
     eventually(lambda: f"{small}, where checkpoints are unpacked, is full" in run.status().reason)
     (small / "other").unlink()
     run.wait(30)
-    assert study.best_value == 3 * 2**20
+    assert study.best_value == 20 * 2**20
 
 
 def slow_link(lab, rate):

@@ -60,7 +60,8 @@ def one_trial(lab, name):
     shutil.copytree(GALLERY / name, lab.project, dirs_exist_ok=True)
     sweep = definition.load(next(lab.project.glob("*.y*ml")))
     sweep.name = lab.folder.name
-    sweep.options |= {"total_trials": 1, "env": sweep.options.get("env", {}) | wandb_variables(lab)}
+    one_thread = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}  # the last digit of a sum depends on the threads
+    sweep.options |= {"total_trials": 1, "env": sweep.options.get("env", {}) | wandb_variables(lab) | one_thread}
     study, run = submit_sweep(lab, sweep)
     run.wait(200)
     (trial,) = study.trials

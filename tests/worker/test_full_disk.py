@@ -14,7 +14,7 @@ import tunequeue
 @pytest.fixture
 def small_disk(lab):
     disk = lab.new_folder("disk")
-    can("mount", "-t", "tmpfs", "-o", "size=1m", "none", str(disk))
+    can("mount", "-t", "tmpfs", "-o", "size=16m", "none", str(disk))
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -23,7 +23,7 @@ def small_disk(lab):
 def test_a_run_waits_for_room_in_a_workers_temporary_folder(lab, small_disk):
     lab.worker("--cpu-slots", 1, env={"TMPDIR": str(small_disk)})
     with contextlib.suppress(OSError):
-        (small_disk / "ballast").write_bytes(bytes(2**20))
+        (small_disk / "ballast").write_bytes(bytes(16 * 2**20))
     study = lab.study()
     run = study.submit(lambda trial: 1, n_trials=2, gpus=0)
 
@@ -47,7 +47,7 @@ def test_each_rank_of_a_gang_waits_for_room_to_load(lab, board, small_disk):
     run = study.submit(objective, n_trials=1, gpus=0, processes=2)
     eventually(lambda: len(board.read("saved")) == 2, describe=lambda: worker.output)
     with contextlib.suppress(OSError):
-        (small_disk / "ballast").write_bytes(bytes(2**20))
+        (small_disk / "ballast").write_bytes(bytes(16 * 2**20))
     board.post("full")
 
     eventually(lambda: any(usage.holds_run for usage in lab.snapshot().workers[0].usage.values()))

@@ -71,15 +71,17 @@ def test_a_worker_keeps_to_the_gpus_and_cores_that_it_inherits(lab, board):
 
 
 @pytest.mark.slow
-def test_torch_is_held_to_its_share_and_says_if_it_has_no_cuda(lab, board):
+@pytest.mark.parametrize("cuda", [None, "11.8"])
+def test_torch_is_held_to_its_share_or_says_that_it_has_no_cuda(lab, board, cuda):
     gpus = lab.gpus(1)
     (gpus[0] / "graphics" / str(os.getpid())).write_text("6144")
     lab.worker(gpus=gpus)
-    script = lab.script("""
+    script = lab.script(f"""
         def setup():
             import torch
-            torch.backends.cuda.is_built = lambda: False  # whichever build is installed
-            torch.cuda.is_available = lambda: True
+            torch.version.cuda = {cuda!r}  # whichever build is installed
+            torch._C._cuda_getArchFlags = lambda: ""
+            torch.cuda._lazy_call = lambda call: call()
             torch.cuda.set_per_process_memory_fraction = lambda fraction: board.post("limit", fraction=fraction)
 
         def objective(trial):
@@ -90,9 +92,11 @@ def test_torch_is_held_to_its_share_and_says_if_it_has_no_cuda(lab, board):
 
         tunequeue.create_study().optimize(objective, 2, gpus=0.5, cpus=2, setup=setup)
     """)
-    assert script.succeeds().count("is built without CUDA: trials train on the CPU") == 1
-    assert [post["fraction"] for post in board.read("limit")] == [0.375] * 2  # half of what the desktop leaves
-    assert [(post["device"], post["threads"], post["jax"]) for post in board.read("trial")] == [("cpu", 2, "0.375")] * 2
+    assert script.succeeds().count("is built without CUDA: trials train on the CPU") == (0 if cuda else 1)
+    # Half of what the desktop leaves.
+    assert [post["fraction"] for post in board.read("limit")] == ([0.375] * 2 if cuda else [])
+    assert [(post["threads"], post["jax"]) for post in board.read("trial")] == [(2, "0.375")] * 2
+    assert cuda or {post["device"] for post in board.read("trial")} == {"cpu"}
 
 
 def test_auto_packs_by_the_peaks_that_it_sees_and_backs_off(lab, board):
