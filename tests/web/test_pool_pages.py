@@ -8,10 +8,11 @@ import optuna
 import pytest
 from gates import eventually
 from lab import hiding
-from selenium.webdriver import ActionChains, Keys
 from served import MARKUP, Dashboard, errors, fits_a_phone, shows, text_of
 
 import tunequeue
+
+pytestmark = pytest.mark.slow  # the `test` extra has no dashboard
 
 
 def file_links(dashboard, trial):
@@ -63,7 +64,6 @@ def test_files_are_only_ever_saved_and_only_from_the_trials_folder(pool, dashboa
         assert dashboard.pool(f"{trial}/files/{path}").status == 404
 
 
-@pytest.mark.slow
 def test_files_come_from_a_worker_that_shares_no_disk_and_outlast_it(lab, board):
     def objective(trial):
         (tunequeue.current().directory / "model.pt").write_bytes(bytes(range(256)) * 20_000)
@@ -107,8 +107,9 @@ def test_what_does_not_exist_is_named_and_long_lists_have_pages(pool, dashboard)
         assert (answer.status, words in answer.text) == (404, True)
 
 
-@pytest.mark.slow
 def test_from_the_pool_to_a_live_trial_by_keyboard_and_through_an_outage(lab, board, page):
+    from selenium.webdriver import ActionChains, Keys
+
     def objective(trial):
         for step in range(3):
             print(f"line {step}", flush=True)

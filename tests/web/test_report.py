@@ -13,7 +13,6 @@ import pytest
 from gates import eventually
 from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState
-from selenium.webdriver import Keys
 from served import MARKUP, errors, fits_a_phone, shows
 
 import tunequeue
@@ -21,6 +20,8 @@ from tunequeue.store import catalog
 from tunequeue.web.cost import cost
 from tunequeue.web.report import report
 from tunequeue.web.results import Results
+
+pytestmark = pytest.mark.slow  # the `test` extra has no dashboard
 
 SPACE = {"x": FloatDistribution(0, 200), MARKUP: CategoricalDistribution([MARKUP, "<a href='//a.example'>a</a>"])}
 
@@ -121,7 +122,6 @@ def test_it_weighs_the_lead_against_what_confirm_measured_also_after_a_rename(po
     assert "Trial 3 is not among those that confirm ran again" in words(written(study))
 
 
-@pytest.mark.slow
 def test_an_imported_study_is_reported_like_its_original(pool):
     study = filled(pool, 12)
     pool.cli("export", study.study_name, "carried")
@@ -165,7 +165,6 @@ def test_nothing_of_the_study_is_unpickled(pool, monkeypatch):
     assert set(asked) <= {"studies", "journal", "curves"}
 
 
-@pytest.mark.slow
 def test_the_command_replaces_a_report_and_no_other_file(pool):
     filled(pool, 2, name="résumé/1")
     for _ in range(2):
@@ -177,8 +176,9 @@ def test_the_command_replaces_a_report_and_no_other_file(pool):
     assert notes.read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_in_a_browser_it_draws_sorts_and_filters_and_fetches_nothing(pool, page):
+    from selenium.webdriver import Keys
+
     file = pool.project / "report.html"
     file.write_text(written(filled(pool, 130, name=f"report {MARKUP}")))
     page.get(file.as_uri())

@@ -9,6 +9,8 @@ import pytest
 from gates import eventually
 from served import shows
 
+pytestmark = pytest.mark.slow  # the `test` extra has no dashboard
+
 CROSS_SITE = [
     {"Origin": "https://other.example"},
     {"Origin": "null"},
@@ -87,7 +89,6 @@ def another_site(html):
         server.shutdown()
 
 
-@pytest.mark.slow
 def test_in_a_browser_that_has_the_token_another_site_gets_nothing(pool, dashboard, page):
     study = pool.study()
     study.ask()
