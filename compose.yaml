@@ -1,4 +1,4 @@
-# Redis, a worker on all this host's GPUs, and the dashboard. See docs/docker.md.
+# Redis, a worker on all this host's GPUs, and the dashboard. See docs/how-to/docker.md.
 name: tunequeue
 
 x-client: &client

@@ -1,6 +1,6 @@
 """Tune a Lightning model with DDP, each trial on four GPUs of two hosts.
 
-Join two hosts with two GPUs each to one pool, as docs/hosts.md says, and run this with TUNEQUEUE_URL set.
+Join two hosts with two GPUs each to one pool, as docs/how-to/hosts.md says, and run this with TUNEQUEUE_URL set.
 Without GPUs: python examples/lightning_ddp.py --gpus 0 --processes 2
 """
 

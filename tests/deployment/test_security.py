@@ -22,7 +22,7 @@ from tunequeue.shipping.frozen import FrozenSource
 from tunequeue.store.client import ACL_RULES
 
 PASSWORD = "hunter2/#?@:%20+é"
-GUIDE = (TESTS.parent / "docs/security.md").read_text()
+GUIDE = (TESTS.parent / "docs/how-to/security.md").read_text()
 SECRET_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "TORCH_HUB_TOKEN")
 
 

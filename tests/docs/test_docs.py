@@ -13,7 +13,7 @@ from tunequeue.cli import app
 from tunequeue.client.options import Options
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -25,7 +25,15 @@ def blocks(page, language):
     "page",
     [
         f"docs/{name}.md"
-        for name in ("first-study", "from-optuna", "top-level", "strategies", "results", "going-on", "frameworks")
+        for name in (
+            "start/first-study",
+            "how-to/from-optuna",
+            "what-travels",
+            "strategies",
+            "how-to/results",
+            "how-to/going-on",
+            "how-to/frameworks",
+        )
     ],
 )
 def test_the_pages_examples_run(lab, page):
@@ -39,7 +47,7 @@ def test_the_pages_examples_run(lab, page):
 @pytest.mark.slow
 def test_the_one_line_examples_run(lab):
     lab.worker(gpus=lab.gpus(4))
-    lines = [line for page in ("resources", "gangs") for line in blocks(f"docs/{page}.md", "python")]
+    lines = [line for page in ("resources", "gangs") for line in blocks(f"docs/how-to/{page}.md", "python")]
     (diff,) = blocks("README.md", "diff")
     lines = [*(line[1:] for line in diff.splitlines() if line[0] != "-"), *lines]
     source = re.sub(r"n_trials=\d+", "n_trials=1", "\n".join(lines))
@@ -61,7 +69,7 @@ def test_the_reference_names_every_function_option_command_and_flag():
     commands = typer.main.get_command(app).commands
     flags = {param.opts[0] for command in commands.values() for param in command.params if not param.hidden}
     names = {*tunequeue.__all__, *Options.__annotations__, *commands, *(flag for flag in flags if flag[0] == "-")}
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
     assert {name for name in names - {"__version__"} if not re.search(rf"`{name}\b", reference)} == set()
 
 

@@ -17,7 +17,7 @@ from tunequeue.sweep import definition
 from tunequeue.sweep.hydra import overrides, settings
 
 GALLERY = TESTS.parent / "examples" / "gallery"
-PAGE = (TESTS.parent / "docs" / "from-hydra.md").read_text()
+PAGE = (TESTS.parent / "docs/how-to/from-hydra.md").read_text()
 APP = """
 import gates, hydra, omegaconf
 board = gates.Board({board!r})

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from tunequeue.sweep.metric import Metric
 from tunequeue.sweep.printed import Output, Scanner
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "sweeps.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/sweep-file.md").read_text()
 
 
 def read(text, name="val_loss", **keys):

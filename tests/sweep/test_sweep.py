@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 def test_the_manuals_sweep_runs_on_a_local_pool_and_goes_on(lab, board):
-    page = (ROOT / "docs" / "sweeps.md").read_text()
+    page = (ROOT / "docs/reference/sweep-file.md").read_text()
     text = re.search("```yaml\n(.*?)```", page, re.DOTALL)[1]
     lab.write("sweep.yaml", text.replace("trials: 100", "trials: 3"))
     program(

@@ -22,7 +22,7 @@ from tunequeue.client.options import Options
 from tunequeue.sweep import definition, files, launch, schema, spelling, untried
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["sweeps.md", "from-wandb.md", "from-nni.md"]
+PAGES = ["reference/sweep-file.md", "how-to/from-wandb.md", "how-to/from-nni.md"]
 HEAD = "command: python train.py {args}\nmetric: loss\ntrials: 3\n"
 PLAIN = f"{HEAD}parameters:\n  lr: {{low: 1e-5, high: 1e-1, log: true}}\n  kind: [a, 😀]\nseed: 1\n"
 
@@ -310,7 +310,7 @@ def test_likely_slips_get_a_note(load):
 
 @pytest.mark.slow  # the gp sampler needs torch
 def test_every_sampler_and_pruner_takes_the_arguments_that_the_schema_offers(load):
-    manual = (DOCS / "sweeps.md").read_text()
+    manual = (DOCS / "reference/sweep-file.md").read_text()
     special = {"qmc_type": "halton", "max_resource": 9, "bootstrap_count": 0, "upper": 9}
     for key, table in (("sampler", schema.SAMPLERS), ("pruner", schema.PRUNERS)):
         for name, takes in table.items():

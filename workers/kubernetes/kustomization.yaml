@@ -1,4 +1,4 @@
-# Redis and GPU workers. See docs/clusters.md.
+# Redis and GPU workers. See docs/how-to/clusters.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs a command on a pool of its own: Redis on the first node, and a worker on every node.
-# Submit it from the project's folder, with tunequeue on the PATH. See docs/clusters.md.
+# Submit it from the project's folder, with tunequeue on the PATH. See docs/how-to/clusters.md.
 #
 #   sbatch --nodes=2 --gpus-per-node=4 --cpus-per-task=16 tune.sbatch python tune.py
 #

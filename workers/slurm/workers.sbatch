@@ -1,6 +1,6 @@
 #!/bin/bash
 # Adds a worker on each node to the pool that TUNEQUEUE_URL and TUNEQUEUE_PASSWORD_FILE name.
-# The job ends when they have had nothing to do for five minutes. See docs/clusters.md.
+# The job ends when they have had nothing to do for five minutes. See docs/how-to/clusters.md.
 #
 #   sbatch --nodes=2 --gpus-per-node=4 --cpus-per-task=16 workers.sbatch [flags of `tunequeue worker`]
 #

@@ -136,7 +136,7 @@ def variables(repository, commands):
 
     source = Path(tunequeue.__file__).parent.rglob("*.py")
     used = named_in(*source, *repository.glob("compose*.yaml"), *repository.glob("workers/**/*"))
-    return sorted(used & named_in(*repository.glob("docs/*.md")) | set(VARIABLE.findall(json.dumps(commands))))
+    return sorted(used & named_in(*repository.glob("docs/**/*.md")) | set(VARIABLE.findall(json.dumps(commands))))
 
 
 def sweep_keys(schema, node, path="", within=()):

@@ -1,0 +1,41 @@
+"""The manual's pages and their fenced blocks. tests/docs/test_examples.py says how a block is tested."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+
+
+@dataclass(frozen=True)
+class Block:
+    page: str
+    line: int
+    language: str
+    marks: dict[str, str]  # the further words of its first line, as in ```yaml file=sweep.yaml
+    text: str
+
+    def __str__(self):
+        return f"{self.page}, line {self.line}"
+
+
+def text_of(page):
+    return (ROOT / page).read_text()
+
+
+@functools.cache
+def blocks(page):
+    text, found = text_of(page), []
+    for match in re.finditer(r"^```(.*)\n((?:.*\n)*?)```$", text, re.MULTILINE):
+        language, *words = match[1].split() or [""]
+        marks = dict(word.partition("=")[::2] for word in words)
+        found.append(Block(page, text.count("\n", 0, match.start()) + 1, language, marks, match[2]))
+    return found
+
+
+def example(name):
+    """The text of the block that is marked `name=NAME`."""
+    (text,) = (block.text for page in PAGES for block in blocks(page) if block.marks.get("name") == name)
+    return text
