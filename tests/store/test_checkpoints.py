@@ -259,3 +259,32 @@ def test_checkpoints_on_s3(lab, board, s3):
     ).succeeds()
     lab.cli("delete", "s", "--yes", env=variables)
     assert client.find("bucket") == []
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_trial_shares_its_sources_file_and_changes_neither_it_nor_what_it_loads_next(pool, has_links):
+    def search(trial):
+        (file := tunequeue.current().directory / "weights").write_text("parent")
+        tunequeue.save_checkpoint(path=file)
+        return 1
+
+    def further(trial):
+        tunequeue.load_checkpoint().write_text("changed")
+        return float(tunequeue.load_checkpoint().read_text() != "parent")
+
+    def refuse_links():
+        def refuse(*_):
+            raise PermissionError
+
+        Path.hardlink_to = refuse
+
+    study = pool.study()
+    study.optimize(search, n_trials=1)
+    (original,) = files(pool.project)
+    before = original.read_bytes()
+    study.extend(further, top=1, setup=None if has_links else refuse_links)
+
+    assert study.trials[1].value == 0 and original.read_bytes() == before
+    assert [file.stat().st_nlink for file in files(pool.project)] == [1 + has_links] * 2
+    original.unlink()
+    assert study.load_checkpoint(1).read_text() == "parent"

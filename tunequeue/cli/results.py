@@ -207,7 +207,7 @@ def _schedule(study: "Study", trial: "FrozenTrial") -> list[dict[str, Any]]:
 
 
 def _write_checkpoint(study: "Study", number: int, target: Path) -> None:
-    from tunequeue.shipping import checkpoint_files
+    from tunequeue.shipping import checkpoint_files, checkpoint_objects
     from tunequeue.store import checkpoints
 
     if target.exists():
@@ -218,7 +218,7 @@ def _write_checkpoint(study: "Study", number: int, target: Path) -> None:
             if checkpoint.kind == "object":  # not unpickled: that would need the script's classes
                 copy = Path(folder) / "checkpoint"
                 with copy.open("wb") as output:
-                    checkpoints.copy_content(checkpoint, file, output)
+                    checkpoint_objects.write_plain_pickle(file, output)
             else:
                 copy = checkpoint_files.read(file, checkpoint.kind, lambda: Path(folder))
             copy.rename(target)

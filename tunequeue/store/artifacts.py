@@ -139,6 +139,15 @@ def put(location: Location, file: Path) -> None:
     os.replace(path + PARTIAL, path)
 
 
+def link(location: Location, name: Path) -> bool:
+    """Give a stored file a second name, if it lies on the same disk and that has hard links."""
+    with contextlib.suppress(OSError):
+        if path := local_path(location):
+            name.hardlink_to(path.resolve())
+            return True
+    return False
+
+
 def open_bytes(store: Store, study_id: int, location: Location) -> IO[bytes]:
     """Raises FileNotFoundError if it is gone, or out of this host's reach."""
     if location.place == "redis":

@@ -95,6 +95,7 @@ def commit(
     file: Path,
     previous: Checkpoint | None,
     mark: tuple[int, str] | None = None,  # how far the journal must reach for the checkpoint to stand
+    linked: bool = False,  # `file` is another checkpoint's too, and must stay as it is
 ) -> Saved:
     """Store `file` as the trial's checkpoint, and delete the one that it replaces."""
     location = checkpoint.location
@@ -104,13 +105,17 @@ def commit(
         posixpath.dirname(location.path) + location.place
     ):
         superseded += _saves_beside(previous.location)
-    if location.place != "redis":
-        _append_record(file, checkpoint)
+    content = []
+    if location.place == "redis":
+        content.append(file.read_bytes()[: checkpoint.size])
+    else:
+        if not linked:  # an adopted checkpoint is its attempt's first, so `locate` never looks for its record
+            _append_record(file, checkpoint)
         artifacts.put(location, file)
     try:
         reply = store.call(
             "save",
-            [file.read_bytes()] if location.place == "redis" else [],
+            content,
             study=run.study,
             attempt=attempt.id,
             number=attempt.number,

@@ -62,23 +62,23 @@ class Saver:
         self._counted_from += time.monotonic() - began
 
     def adopt(self, study_id: int, other: Checkpoint) -> None:
-        """Make a copy of another trial's checkpoint our own."""
+        """Make another trial's checkpoint our own too. No stored file ever changes, so a hard link serves as a copy."""
 
         def write(file: IO[bytes]) -> CheckpointKind:
             with artifacts.open_bytes(self._runtime.store, study_id, other.location) as source:
                 checkpoints.copy_content(other, source, file)
             return other.kind
 
-        self._keep(write, other.step, other.value)
+        self._keep(write, other.step, other.value, same_as=other)
 
-    def _keep(self, write: _Write, step: int, value: str) -> TrialRecord | None:
+    def _keep(self, write: _Write, step: int, value: str, same_as: Checkpoint | None = None) -> TrialRecord | None:
         self._runtime.journal.sync()  # the reports up to here stand, and so must not be left unsent
-        saved = self._with_retry(lambda: self._save(write, step, value))
+        saved = self._with_retry(lambda: self._save(write, step, value, same_as))
         if saved.preempt:
             raise Preempted("the trial gives up its slot here, and goes on later")
         return saved.trial
 
-    def _save(self, write: _Write, step: int, value: str) -> checkpoints.Saved:
+    def _save(self, write: _Write, step: int, value: str, same_as: Checkpoint | None) -> checkpoints.Saved:
         runtime, run, study, attempt = self._runtime, self._runtime.run, self._runtime.study, self._attempt
         self._serial = max(self._serial + 1, time.time_ns() // 10**6)
         name = checkpoints.new_name(study.folder, attempt, self._serial, run.folder)
@@ -89,13 +89,17 @@ class Saver:
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(f"{target}{artifacts.PARTIAL}")
         try:
-            with draft.open("wb") as file:
-                kind = write(file)
-            size, spent = draft.stat().st_size, time.monotonic() - self._counted_from
+            draft.unlink(missing_ok=True)  # one that a killed process has left may be a link
+            if same_as and artifacts.link(same_as.location, draft):
+                linked, kind, size = True, same_as.kind, same_as.size or draft.stat().st_size
+            else:
+                with draft.open("xb") as file:
+                    linked, kind, size = False, write(file), file.tell()
+            spent = time.monotonic() - self._counted_from
             location = self._settle_place(location, size)
             checkpoint = Checkpoint(location, kind, step, value, spent, attempt.id, self._serial, size)
             saved = checkpoints.commit(
-                runtime.store, run, attempt, checkpoint, draft, self._latest, runtime.journal.mark
+                runtime.store, run, attempt, checkpoint, draft, self._latest, runtime.journal.mark, linked
             )
         finally:
             draft.unlink(missing_ok=True)
