@@ -15,7 +15,7 @@ from pathlib import Path
 from tunequeue.forkserver import protocol
 from tunequeue.forkserver.launch import Launch
 from tunequeue.forkserver.pipes import AsyncChannel, OutputPipe
-from tunequeue.model import Usage
+from tunequeue.model import Process, Usage
 from tunequeue.policy.outcomes import Ending
 from tunequeue.store.logs import OutputBuffer
 from tunequeue.util import processes
@@ -28,6 +28,7 @@ class TrialProcess:
     def __init__(self, server: "ForkServerHandle", connection: socket.socket, output: int) -> None:
         self.server = server
         self.pid = 0
+        self.guests: list[Process] = []
         self.exit_code: int | None = None  # None also if it went down with its fork server
         self.never_forked = ""  # why not
         self.gone = asyncio.Event()
@@ -39,7 +40,10 @@ class TrialProcess:
         self._doomed = False
 
     def pids(self) -> set[int]:
-        return processes.tree(self.pid) if self.pid and not self.gone.is_set() else set()
+        if not self.pid or self.gone.is_set():
+            return set()
+        self.guests = [guest for guest in self.guests if not processes.known_dead(guest)]
+        return processes.tree(self.pid).union(*(processes.tree(guest.pid) for guest in self.guests))
 
     def kill(self) -> None:
         self._doomed = True
@@ -111,6 +115,8 @@ class ForkServerHandle:
                 trial = self._forking.popleft()
                 trial.never_forked = reason
                 trial.ended(None)
+            case protocol.Guest(trial_pid, process) if trial_pid in self._trials:
+                self._trials[trial_pid].guests.append(process)
             case protocol.Exited(pid, code):
                 self._trials.pop(pid).ended(code)
             case None:

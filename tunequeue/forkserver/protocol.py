@@ -4,7 +4,7 @@ import signal
 
 import msgspec
 
-from tunequeue.model import Attempt, Card, Outputs, RunRecord
+from tunequeue.model import Attempt, Card, Outputs, Process, RunRecord
 from tunequeue.policy.outcomes import Ending
 from tunequeue.util.channel import MessageChannel
 
@@ -71,6 +71,13 @@ class Exited(_Message):
     code: int
 
 
+class Guest(_Message):
+    """Trial process to fork server, and on to the worker: all below this process is that trial's too."""
+
+    trial: int  # its process's id
+    process: Process
+
+
 class Claimed(_Message):
     number: int
     spent: float
@@ -95,7 +102,7 @@ class Ended(_Message):
 
 
 _FromWorker = PrepareRun | Assignment | Fork
-Message = _FromWorker | Loading | Ready | Forked | ForkFailed | Exited | Claimed | Reported | Waiting | Ended
+Message = _FromWorker | Loading | Ready | Forked | ForkFailed | Exited | Guest | Claimed | Reported | Waiting | Ended
 
 
 class Channel(MessageChannel[Message]):

@@ -10,6 +10,7 @@ import sys
 import time
 from typing import NoReturn
 
+from tunequeue.forkserver.outside import Outsiders
 from tunequeue.forkserver.protocol import Channel, Ended, Exited, Fork, Forked, ForkFailed, Loading, PrepareRun, Ready
 from tunequeue.forkserver.warm_up import warm_up
 from tunequeue.trial import context, endings, process, resources
@@ -25,6 +26,7 @@ class _ForkServer:
         self._runtime, self._channel = runtime, channel
         self._trials: set[int] = set()
         self._residents = processes.children(os.getpid())  # started by `setup`
+        self._outsiders = Outsiders()
         self._ended: list[Exited] = []
         self._ended_at = 0.0
         self._hazard = ""
@@ -39,7 +41,7 @@ class _ForkServer:
         self._settle()
         requests, signals = self._channel.socket.fileno(), self._signals.fileno()
         while True:
-            ready = readable([requests, signals], 0.002 if self._ended else None)
+            ready = readable([requests, signals, self._outsiders.socket.fileno()], 0.002 if self._ended else None)
             if signals in ready:
                 self._signals.recv(4096)
             self._reap()
@@ -88,7 +90,7 @@ class _ForkServer:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            for own in (self._channel.socket, self._signals, self._signal_writer):
+            for own in (self._channel.socket, self._signals, self._signal_writer, self._outsiders.socket):
                 own.close()
             os.setsid()
             processes.adopt_orphans()
@@ -113,10 +115,13 @@ class _ForkServer:
                 self._trials.remove(pid)
                 self._ended.append(Exited(pid, os.waitstatus_to_exitcode(status)))
                 self._ended_at = time.monotonic()
+        for guest in self._outsiders.hear():  # only now, so that all which the ended ones have sent is heard
+            self._channel.send(guest)
         if not self._ended:
             return
+        guests_gone = self._outsiders.end_guests(self._trials)
         # A live trial adopts its own orphans, so any other child of ours is left over from an ended one.
-        if not processes.kill_strays(spare=self._trials | self._residents):
+        if not (processes.kill_strays(spare=self._trials | self._residents | self._outsiders.pids()) and guests_gone):
             if time.monotonic() - self._ended_at < _KILL_SECONDS:
                 return
             # Stuck in the kernel. If it holds a GPU, NVML shows it as a neighbour.

@@ -44,8 +44,13 @@ def _birth(pid: int) -> str | None:
     return None if fields[0] == b"Z" else fields[19].decode()
 
 
+def identify(pid: int) -> Process:
+    """One of this user's processes."""
+    return Process(machine=machine(), pid=pid, birth=_birth(pid) or "", user=os.getuid())
+
+
 def this_process() -> Process:
-    return Process(machine=machine(), pid=os.getpid(), birth=_birth(os.getpid()) or "", user=os.getuid())
+    return identify(os.getpid())
 
 
 def own_mark() -> str:
