@@ -1,7 +1,9 @@
 """The manual's pages and their fenced blocks. tests/docs/test_examples.py says how a block is tested."""
 
 import functools
+import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,3 +41,17 @@ def example(name):
     """The text of the block that is marked `name=NAME`."""
     (text,) = (block.text for page in PAGES for block in blocks(page) if block.marks.get("name") == name)
     return text
+
+
+def shell(lab, text, env=None, **options):
+    """Starts an example as in a terminal where our environment is active. The first command that fails ends it."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return lab.start(["bash", "-euo", "pipefail", "-c", text], "example", {"PATH": path, **(env or {})}, **options)
+
+
+def assert_shows(output, shown):
+    """Each line that the manual shows is a line of the output, in that order. `...` stands for anything."""
+    lines = iter(output.splitlines())
+    for line in shown.splitlines():
+        pattern = ".*".join(map(re.escape, line.split("...")))
+        assert any(re.fullmatch(pattern, printed) for printed in lines), f"No line {line!r} in:\n{output}"

@@ -11,6 +11,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import manual
 import psutil
 import pytest
 import redis
@@ -22,11 +23,15 @@ pytestmark = pytest.mark.slow
 ROOT = TESTS.parent
 
 
+def compose():
+    command = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    can(*command, "version")
+    return command
+
+
 def services(*files, **env):
-    compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    can(*compose, "version")
     flags = [f"--file={name}" for name in ("compose.yaml", *files)]
-    command = [*compose, *flags, "--env-file", os.devnull, "config", "--format", "json"]
+    command = [*compose(), *flags, "--env-file", os.devnull, "config", "--format", "json"]
     done = subprocess.run(command, cwd=ROOT, env={**os.environ, **env}, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)["services"]
@@ -159,3 +164,39 @@ def test_a_script_on_the_host_runs_trials_that_outlive_a_restart(lab):
     worker.signal(signal.SIGTERM)
     worker.succeeds()
     assert not [process.log.name for process in lab.processes if password in process.output]
+
+
+def test_the_manuals_commands_would_start_the_stack_that_it_describes(lab):
+    """Nothing is started: Compose checks the flags of `up`, and then prints what it would start."""
+    for name in ("compose.yaml", "compose.cpu.yaml"):
+        shutil.copy(ROOT / name, lab.project)
+    docker = f"""
+        docker() {{
+            local files=${{*:2}}
+            command {" ".join(compose())} "${{@:2}}" --help > /dev/null
+            command {" ".join(compose())} ${{files%%up *}} config --format json
+        }}
+    """
+
+    def worker(commands):
+        return json.loads(manual.shell(lab, docker + commands).succeeds())["services"]["worker"]
+
+    lab.write("compose.override.yaml", manual.example("compose-override"))
+    on_gpus = worker(manual.example("compose-up"))
+    assert (on_gpus["build"]["args"]["PYTHON_VERSION"], on_gpus["user"]) == ("3.12", "1000:1000")
+    assert {volume["target"] for volume in on_gpus["volumes"]} == {"/home/me/project", "/pool"}
+    frozen = (lab.project / "requirements.txt").read_text()
+    assert "optuna==" in frozen and "tunequeue" not in frozen
+    assert "deploy" in on_gpus and "deploy" not in worker(manual.example("compose-up-on-cpus"))
+
+
+def test_the_manuals_commands_connect_to_the_stack(lab):
+    stack = Stack(lab)
+    stack.start_redis()
+    assert stack.services["redis"]["working_dir"] == stack.services["redis"]["volumes"][0]["target"]
+    docker = f"""
+        docker() {{ [[ ${{*:1:4}} == "compose exec -T redis" ]] && cd {stack.volumes["data"]} && "${{@:5}}"; }}
+    """
+    commands = manual.example("compose-connect").replace("6379", str(stack.ports["redis"]))
+    assert "No study is running" in manual.shell(lab, docker + commands).succeeds()
+    assert (lab.project / "redis-password").stat().st_mode & 0o077 == 0

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import manual
 import pytest
 import redis
 import yaml
@@ -87,6 +88,15 @@ def test_slurm_workers_join_a_pool_take_no_gpu_that_was_not_granted_and_leave_wh
     assert "with 0 GPUs and 1 CPU slot" in slurm.output(second)
 
 
+def test_slurm_accepts_the_manuals_commands(lab):
+    """They are not run, and they ask for no more than the two small nodes have."""
+    slurm = Slurm(lab)
+    (lab.project / "workers").symlink_to(WORKERS)
+    for commands in (manual.example("slurm-job"), manual.example("slurm-workers")):
+        commands = commands.replace("sbatch --", "sbatch --test-only --").replace("=4", "=2").replace("=16", "=2")
+        assert "on nodes n[0-1]" in slurm.run("bash", "-ec", f"exec 2>&1; {commands}")
+
+
 def starts_only_with_a_password(start_redis, password_file, port):
     password_file.write_text("\n")
     assert start_redis().wait() == 1
@@ -124,6 +134,38 @@ def test_the_systemd_units_are_valid_and_their_commands_make_a_pool(lab):
     dashboard.says("The dashboard is at http://127.0.0.1")
     assert setting("worker", "KillMode") == ["mixed"]
     assert int(*setting("worker", "TimeoutStopSec")) >= int(environment("worker")["TUNEQUEUE_GRACE"]) + 10
+
+
+def test_the_manuals_commands_for_systemd_set_up_what_the_units_name():
+    """They would change this host, so they are only read."""
+    lines = manual.example("systemd").replace(" && ", "\n").splitlines()
+    useradd, venv, pip, install, copy, systemctl = map(shlex.split, lines)
+    units = list(WORKERS.parent.glob(copy[1]))
+    assert set(units) == set((WORKERS / "systemd").iterdir())
+    assert all(f"User={useradd[-1]}\n" in unit.read_text() and install[-1] in unit.read_text() for unit in units)
+    assert install[install.index("-g") + 1] == useradd[-1]
+    assert pip[0] == f"{venv[-1]}/bin/pip"
+    assert f"ExecStart={venv[-1]}/bin/tunequeue worker" in (WORKERS / f"systemd/{systemctl[-1]}.service").read_text()
+
+
+def test_the_manuals_commands_for_kubernetes_name_what_the_manifests_make(lab):
+    """No cluster is asked: `apply` only renders the manifests, and the other commands are written down."""
+    shutil.copytree(WORKERS, lab.project / "workers")
+    kubectl = f"""
+        kubectl() {{
+            if [[ $1$2 == apply-k ]]; then {need("kubectl")} kustomize $3 > made; else echo "$@" >> asked; fi
+        }}
+    """
+    after = 'wait; test -s "$TUNEQUEUE_PASSWORD_FILE"; echo "$TUNEQUEUE_URL"'
+    url = manual.shell(lab, kubectl + manual.example("kubernetes") + after).succeeds()
+    made = {
+        f"{resource['kind'].lower()}/{resource['metadata']['name']}": resource
+        for resource in yaml.safe_load_all((lab.project / "made").read_text())
+    }
+    rollout, forward = map(str.split, (lab.project / "asked").read_text().splitlines())
+    assert rollout[-1] in made
+    (port,) = made[forward[1]]["spec"]["ports"]
+    assert forward[2] == str(port["port"]) == url.strip().rpartition(":")[2]
 
 
 def test_the_kubernetes_manifests_fit_the_schema_and_their_commands_make_a_pool(lab):

@@ -9,6 +9,7 @@ import venv
 from importlib import metadata
 from pathlib import Path
 
+import manual
 import pytest
 from lab import TESTS, can, lacking, need
 from packaging.requirements import Requirement
@@ -88,6 +89,16 @@ def test_an_installed_copy_runs_a_study_without_the_extras(lab, packaged):
     dashboard = lab.start([home / "bin/tunequeue", "dashboard"])
     assert dashboard.wait() == 1
     assert "pip install optuna-dashboard" in dashboard.output
+
+
+def test_the_manuals_command_would_install_tunequeue_with_its_dashboard(lab):
+    """pip builds the package and resolves all that it needs, but leaves this environment as it is."""
+    command = manual.shell(lab, manual.example("install").strip() + " --dry-run --retries=1", cwd=copy_sources(lab))
+    if command.wait() and "No matching distribution found for hatchling" in command.output:
+        lacking("a package index, for the build backend")
+    manual.assert_shows(
+        command.succeeds(), "Requirement already satisfied: optuna-dashboard...\nWould install tunequeue-..."
+    )
 
 
 @pytest.fixture

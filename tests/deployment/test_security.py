@@ -10,10 +10,11 @@ import sys
 import types
 import zipfile
 
+import manual
 import psutil
 import pytest
 from gates import eventually
-from lab import TESTS, Redis, free_port, need
+from lab import Redis, free_port, need
 
 import tunequeue
 from tunequeue.client.pool import connect
@@ -22,7 +23,7 @@ from tunequeue.shipping.frozen import FrozenSource
 from tunequeue.store.client import ACL_RULES
 
 PASSWORD = "hunter2/#?@:%20+é"
-GUIDE = (TESTS.parent / "docs/how-to/security.md").read_text()
+ACL_USER = manual.example("acl-user")
 SECRET_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "TORCH_HUB_TOKEN")
 
 
@@ -42,7 +43,7 @@ def certificates(tmp_path_factory):
 def locked_server(lab, program, certificates):
     """The guide's ACL lines, on a server that speaks only TLS. Returns its port, and its data's folder."""
     port, data = free_port(), lab.new_folder("redis")
-    users = "\n".join(re.findall("^user .*", GUIDE, re.MULTILINE)).replace("PASSWORD", PASSWORD)
+    users = ACL_USER.replace("PASSWORD", PASSWORD)
     (data / "redis.conf").write_text(f"""
         bind 127.0.0.1
         port 0
@@ -55,6 +56,16 @@ def locked_server(lab, program, certificates):
     """)
     lab.start([need(program), "redis.conf"], "redis", cwd=data).says("Ready to accept connections")
     return port, data
+
+
+@pytest.mark.slow
+def test_the_manuals_commands_for_tls_reach_the_server(lab, certificates):
+    port, _ = locked_server(lab, "redis-server", certificates)
+    shutil.copytree(certificates, lab.project, dirs_exist_ok=True)
+    lab.write("redis-password", PASSWORD)
+    commands = manual.example("tls").replace("HOST:6379", f"127.0.0.1:{port}")
+    commands = commands.replace("ca.pem", "ca.pem&ssl_certfile=client.pem&ssl_keyfile=client.key")  # as the page says
+    assert "0 problems" in manual.shell(lab, commands).succeeds()
 
 
 @pytest.mark.slow
@@ -136,7 +147,7 @@ def test_each_mistake_with_tls_gets_its_advice(lab, certificates):
 
 @pytest.mark.parametrize("lacking", ["-info", "-@scripting", "resetkeys ~rq:*", "-@write"])
 def test_an_acl_user_with_too_few_rights_is_told_which_it_needs(lab, lacking):
-    assert ACL_RULES in GUIDE
+    assert ACL_RULES in ACL_USER
     lab.redis.client.execute_command("ACL", "SETUSER", "few", "on", ">hunter2", *f"{ACL_RULES} {lacking}".split())
     with pytest.raises(tunequeue.PoolError, match=re.escape(ACL_RULES)):
         tunequeue.create_study(storage=lab.url.replace("//", "//few:hunter2@"))

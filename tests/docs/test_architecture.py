@@ -4,13 +4,14 @@ import math
 import re
 from pathlib import Path
 
+import manual
 import optuna
 
 import tunequeue
 from tunequeue.schedulers import interface, registry
 
 PACKAGE = Path(tunequeue.__file__).parent
-PAGE = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+PAGE = manual.text_of("docs/architecture.md")
 
 
 def test_the_table_has_every_lua_operation_and_no_other():
@@ -26,7 +27,7 @@ def test_the_files_that_it_names_exist():
 
 
 def test_its_scheduler_needs_nothing_but_a_line_in_the_registry(lab, monkeypatch):
-    (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    example = manual.example("greedy-scheduler")
     names = {"math": math, **vars(interface)}
     exec(example, names)
     monkeypatch.setitem(registry._SCHEDULERS, "Greedy", names["Greedy"])

@@ -1,82 +1,85 @@
-"""The manual's examples run, and its reference names all that is public."""
+"""The manual is whole: it names all that is public, and all that it names exists."""
 
 import re
-import shlex
-import sys
-from pathlib import Path
+import tomllib
 
+import manual
 import pytest
 import typer
+from manual import PAGES, ROOT
 
 import tunequeue
 from tunequeue.cli import app
 from tunequeue.client.options import Options
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+COMMANDS = typer.main.get_command(app).commands
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", manual.text_of(page), flags=re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [
-        f"docs/{name}.md"
-        for name in (
-            "start/first-study",
-            "how-to/from-optuna",
-            "what-travels",
-            "strategies",
-            "how-to/results",
-            "how-to/going-on",
-            "how-to/frameworks",
-        )
-    ],
-)
-def test_the_pages_examples_run(lab, page):
-    lab.write("tune.py", "\n".join(blocks(page, "python")))
-    lab.start([sys.executable, "tune.py"]).succeeds()
-    for command in (line for block in blocks(page, "sh") for line in block.splitlines()):
-        if command.startswith("tunequeue"):
-            assert lab.cli(*shlex.split(command)[1:], local=True)
+def inline_code():
+    return {code for page in PAGES for code in re.findall("`([^`]+)`", prose(page).replace("\n", " "))}
 
 
-@pytest.mark.slow
-def test_the_one_line_examples_run(lab):
-    lab.worker(gpus=lab.gpus(4))
-    lines = [line for page in ("resources", "gangs") for line in blocks(f"docs/how-to/{page}.md", "python")]
-    (diff,) = blocks("README.md", "diff")
-    lines = [*(line[1:] for line in diff.splitlines() if line[0] != "-"), *lines]
-    source = re.sub(r"n_trials=\d+", "n_trials=1", "\n".join(lines))
-    lab.script(f"objective = lambda trial: len(tunequeue.current().gpus)\n{source}").succeeds()
-    (study,) = lab.cli_json("studies")
-    assert (study["finished"], study["best_value"]) == (3, 1)
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    for link in re.findall(r"\]\((?!http)(.*?)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        yield ((ROOT / page).parent / path).resolve() if path else ROOT / page, anchor
 
 
-@pytest.mark.slow
-def test_the_demo_prunes_and_passes_97_percent(lab):
-    lab.start([sys.executable, ROOT / "examples" / "digits.py"]).succeeds(200)
-    trials = lab.cli_json("trials", "digits", local=True)
-    assert len(trials) == 30
-    assert {trial["state"] for trial in trials} == {"COMPLETE", "PRUNED"}
-    assert max(trial["values"][0] for trial in trials if trial["state"] == "COMPLETE") > 0.97
+def anchors(path):
+    titles = re.findall("^#+ (.*)", prose(path), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def test_the_reference_names_every_function_option_command_and_flag():
-    commands = typer.main.get_command(app).commands
-    flags = {param.opts[0] for command in commands.values() for param in command.params if not param.hidden}
-    names = {*tunequeue.__all__, *Options.__annotations__, *commands, *(flag for flag in flags if flag[0] == "-")}
+    flags = {param.opts[0] for command in COMMANDS.values() for param in command.params if not param.hidden}
+    names = {*tunequeue.__all__, *Options.__annotations__, *COMMANDS, *(flag for flag in flags if flag[0] == "-")}
     reference = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
-    assert {name for name in names - {"__version__"} if not re.search(rf"`{name}\b", reference)} == set()
+    assert {name for name in names - {"__version__"} if not re.search(rf"(`| (?=--)){name}\b", reference)} == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, "examples/gallery/README.md"])
 def test_links_lead_somewhere(page):
-    for path, _, anchor in (store.partition("#") for store in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
-        target = page.parent / path if path else page
+    for target, anchor in links(page):
         assert target.exists()
-        if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall("#+ (.*)", target.read_text())]
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_index_lists_every_page():
+    listed = {target for target, _ in links("docs/README.md")}
+    assert {page for page in PAGES if ROOT / page not in listed} == {"README.md", "docs/README.md"}
+
+
+def test_the_pages_that_other_files_name_exist():
+    patterns = (
+        "tunequeue/**/*.py",
+        "tunequeue/**/*.lua",
+        "benchmarks/**/*.py",
+        "examples/*.py",
+        "workers/*/*",
+        "*.yaml",
+    )
+    text = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    named = set(re.findall(r"\bdocs/[\w/-]+\.md", text))
+    assert named and named <= set(PAGES)
+
+
+def test_commands_within_sentences_exist_and_have_those_flags():
+    commands = [code.split()[1:] for code in inline_code() if re.match(r"tunequeue \w", code)]
+    assert commands
+    for name, *words in commands:
+        flags = {flag for param in COMMANDS[name].params for flag in param.opts}
+        assert {word for word in words if word.startswith("--")} <= flags, name
+
+
+def test_the_benchmarks_extras_and_targets_of_make_that_it_names_exist():
+    code = "\n".join([*inline_code(), *(block.text for page in PAGES for block in manual.blocks(page))])
+    assert [path for path in re.findall(r"\bbenchmarks/[\w./]+", code) if not (ROOT / path).exists()] == []
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set() < set(re.findall(r'"\.\[(\w+)\]"', code)) <= set(extras)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set() < set(re.findall(r"^make ([\w-]+)", code, re.MULTILINE)) <= set(targets)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import signal
 import sys
@@ -17,7 +16,6 @@ from tunequeue.sweep import definition
 from tunequeue.sweep.hydra import overrides, settings
 
 GALLERY = TESTS.parent / "examples" / "gallery"
-PAGE = (TESTS.parent / "docs/how-to/from-hydra.md").read_text()
 APP = """
 import gates, hydra, omegaconf
 board = gates.Board({board!r})
@@ -189,20 +187,6 @@ def test_another_sweeper_imports_nothing_of_ours(lab):
     app(lab, "assert 'tunequeue' not in __import__('sys').modules")
     lab.start([sys.executable, "train.py", "-m", "x=1,2"]).succeeds()
     assert len(lab.board.read("cfg")) == 2
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_run(pool):
-    shutil.copytree(GALLERY / "hydra", pool.project, dirs_exist_ok=True)
-    command = shlex.split(re.search("```sh\n(.*?)```", PAGE, re.DOTALL)[1].replace("=50", "=1"))
-    launch(pool, start=command).succeeds()
-    pool.write("conf/tuned.yaml", re.search("```yaml\n(.*?)```", PAGE, re.DOTALL)[1].replace("50", "1"))
-    tuned = pool.project / "conf/tuned.yaml"
-    tuned.write_text(tuned.read_text().replace("defaults:\n", "defaults:\n  - config\n"))
-    named = [f"hydra.sweeper.study_name={pool.folder.name}-2"]
-    launch(pool, *named, start=[sys.executable, "train.py", "-m", "-cn", "tuned"]).succeeds()
-    assert set(pool.load(pool.folder.name).best_params) == {"lr", "epochs"}
-    assert set(pool.load(f"{pool.folder.name}-2").best_params) == {"lr", "optimizer"}
 
 
 @pytest.mark.slow

@@ -2,15 +2,13 @@
 
 import math
 import re
-from pathlib import Path
 
+import manual
 import pytest
 from ruamel.yaml import YAML
 
 from tunequeue.sweep.metric import Metric
 from tunequeue.sweep.printed import Output, Scanner
-
-MANUAL = (Path(__file__).parents[2] / "docs/reference/sweep-file.md").read_text()
 
 
 def read(text, name="val_loss", **keys):
@@ -32,7 +30,7 @@ def values(text, name="val_loss", **keys):
 
 
 def test_each_of_the_manuals_lines_is_a_reading():
-    lines = re.search("```text\n(.*?)```", MANUAL, re.DOTALL)[1]
+    lines = manual.example("readings")
     assert values(lines) == [0.5] * lines.count("\n")
 
 
@@ -67,7 +65,7 @@ def test_the_metric_is_found_in_its_usual_spellings(text, expected):
 
 def test_the_metric_is_found_by_a_path_or_a_pattern():
     assert values('{"val": {"loss": 0.5}, "train": {"loss": 9}}', "val.loss") == [0.5]
-    pattern = re.search(r"pattern: '(Accuracy.*)'", MANUAL)[1]
+    pattern = re.search(r"pattern: '(Accuracy.*)'", manual.text_of("docs/how-to/sweeps.md"))[1]
     assert values("Accuracy: 9912/10000 (\x1b[1m99%\x1b[0m)", pattern=pattern) == [99]
     assert values("a is 1\nb is none\nb is 2", pattern=r"(a|b) is (?P<value>\S+)") == [1, 2]
 

@@ -18,10 +18,14 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-def test_the_manuals_sweep_runs_on_a_local_pool_and_goes_on(lab, board):
-    page = (ROOT / "docs/reference/sweep-file.md").read_text()
-    text = re.search("```yaml\n(.*?)```", page, re.DOTALL)[1]
-    lab.write("sweep.yaml", text.replace("trials: 100", "trials: 3"))
+def test_a_sweep_runs_on_a_local_pool_and_goes_on(lab, board):
+    text = """
+    command: python train.py {args}
+    metric: val_loss
+    trials: 3
+    parameters: {lr: {low: 1e-5, high: 1e-1, log: true}, layers: {low: 2, high: 6}, optimizer: [adam, sgd]}
+    """
+    lab.write("sweep.yaml", text)
     program(
         lab,
         """
@@ -35,15 +39,13 @@ def test_the_manuals_sweep_runs_on_a_local_pool_and_goes_on(lab, board):
         print("val_loss=9", f"val_loss={args.lr}", sep="\\n")
         """,
     )
-    dry_run, run, best = (shlex.split(line)[1:] for line in re.search("```sh\n(.*?)```", page, re.S)[1].splitlines())
-    assert (
-        len(re.findall(r"^python train.py --lr=\S+ --layers=\d --optimizer=\w+$", lab.cli(*dry_run, local=True), re.M))
-        == 3
-    )
+    run, best = ("run", "sweep.yaml"), ("best", "sweep")
+    samples = lab.cli(*run, "--dry-run", local=True)
+    assert len(re.findall(r"^python train.py --lr=\S+ --layers=\d --optimizer=\w+$", samples, re.M)) == 3
     assert not (lab.project / ".tunequeue").exists()
     assert "Best: trial" in lab.cli(*run, local=True)
     assert len(board.read("args")) == 3
-    lab.write("sweep.yaml", text.replace("trials: 100", "trials: 4"))
+    lab.write("sweep.yaml", text.replace("trials: 3", "trials: 4"))
     said = lab.cli(*run, local=True)
     assert len(board.read("args")) == 4
     lowest = min(post["lr"] for post in board.read("args"))
