@@ -64,12 +64,12 @@ def _answers(url):
 
 
 @contextlib.contextmanager
-def worker(url, slots):
+def worker(url, slots, *flags):
     """Yields the process of a worker that has joined the pool."""
     from tunequeue.store import ops
     from tunequeue.store.client import Store
 
-    command = [sys.executable, "-m", "tunequeue", "worker", "--url", url, "--cpu-slots", slots, "--grace", 0]
+    command = [sys.executable, "-m", "tunequeue", "worker", "--url", url, "--cpu-slots", slots, "--grace", 0, *flags]
     store = Store(url)
     with tempfile.TemporaryFile("w+") as log, running(command, env=environment(), stderr=log) as process:
         wait_for(lambda: process.poll() is not None or ops.snapshot(store).workers, "the worker to join")

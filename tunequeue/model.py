@@ -120,6 +120,24 @@ class TrialRecord(Record, kw_only=True):
     data: str = ""  # the scheduler's own
 
 
+class Write(Record):
+    """An entry on its way into a journal."""
+
+    entry: bytes
+    note: dict[str, object]  # what the entry does, so that the Lua need not parse it
+
+
+class Release(Record):
+    """The end of a hold on the lock of a study's sampler or pruner."""
+
+    what: Literal["sampler", "pruner"]
+    origin: str | None
+    holder: str
+    attempt: str | None
+    version: str = ""
+    state: bytes = b""  # only if it has changed
+
+
 class SchedulerSpec(Record):
     name: str
     settings: str  # as JSON

@@ -37,7 +37,7 @@ def parse():
     parser.add_argument("--workers", type=int, default=125)
     parser.add_argument("--gpus", type=int, default=8, help="on each worker")
     parser.add_argument("--trial-seconds", type=float, default=60)
-    parser.add_argument("--reports", type=int, default=10, help="in each trial, each with a read of the journal")
+    parser.add_argument("--reports", type=int, default=10, help="in each trial, each with a save")
     parser.add_argument("--settle", type=float, default=20, help="seconds from a full pool to the measurement")
     parser.add_argument("--seconds", type=float, default=90, help="the length of the measurement")
     return parser.parse_args()

@@ -14,6 +14,7 @@ import msgspec
 
 from fleet.timeline import sleep_until
 from fleet.trial import ForkServer
+from tunequeue.forkserver import protocol
 from tunequeue.model import Card
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.journal import Journal
@@ -59,9 +60,28 @@ async def _inline(function, /, *arguments, **keywords):
     return function(*arguments, **keywords)
 
 
+async def _print_lines(buffer):
+    while True:
+        await asyncio.sleep(1)
+        buffer.add(b"x" * 79 + b"\n")
+
+
+class _Backstop:
+    """Tells the real supervisor what a trial process would tell it over its socket."""
+
+    def __init__(self, supervisor):
+        self._tell = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, supervisor._on_message)
+
+    def postponed(self, *fields):
+        self._tell(protocol.Postponed(*fields))
+
+    def drawing(self):
+        self._tell(protocol.Drawing())
+
+
 def _count_calls(timeline):
     """Notes, when the window closes, the calls of each operation within it and the bytes that they brought."""
-    calls, received, call, fetch = collections.Counter(), collections.Counter(), Store.call, Journal._fetch
+    calls, received, call, apply = collections.Counter(), collections.Counter(), Store.call, Journal._apply
 
     def counted(store, op, *raw, **arguments):
         opens, closes = timeline.window
@@ -71,20 +91,18 @@ def _count_calls(timeline):
         received[op] += counts * (len(reply.json) + len(msgspec.msgpack.encode(reply.raw)))
         return reply
 
-    def fetched(journal, *arguments):
+    def skimmed(journal, page, *arguments):
         opens, closes = timeline.window
-        counts = opens <= time.monotonic() < closes
-        page = fetch(journal, *arguments)
-        received["journal"] += counts * sum(map(len, page))
-        journal._read += max(len(page) - 1, 0)
-        return page[-1:]
+        (listed,) = page.replies
+        received["journal"] += (opens <= time.monotonic() < closes) * sum(map(len, listed))
+        return apply(journal, page, *arguments)
 
     def note():
         timeline.wait_until_full()
         sleep_until(timeline.window[1])
         timeline.note("calls", [dict(calls), dict(received)])
 
-    Store.call, Journal._fetch = counted, fetched
+    Store.call, Journal._apply = counted, skimmed
     threading.Thread(target=note, daemon=True).start()
 
 
@@ -96,9 +114,14 @@ def serve(index, url, study_id, timeline, options):
     async def execute(supervisor):
         timeline.note("placed", supervisor.attempt.cards[0])
         supervisor.usage.loading, supervisor.usage.gpu_mib = "", 40000
-        ending = await asyncio.wrap_future(threads.submit(server.perform, supervisor.attempt))
+        printing = asyncio.create_task(_print_lines(supervisor.output.buffer))
+        parts = supervisor.attempt, supervisor.run, _Backstop(supervisor)
+        ending = await asyncio.wrap_future(threads.submit(server.perform, *parts))
+        printing.cancel()
         supervisor.over.set()
         timeline.note("freed", supervisor.attempt.cards[0])
+        await supervisor._postponed.settle()
+        await supervisor.output.send_rest(supervisor._daemon.call)
         await supervisor._commit(ending)
 
     replaced = [

@@ -11,11 +11,12 @@ from optuna.pruners import MedianPruner
 from optuna.samplers import RandomSampler
 
 from fleet.timeline import sleep_until
-from tunequeue.model import Outputs
+from tunequeue.model import Checkpoint, Location, Outputs
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.entries import Op
 from tunequeue.optuna_ext.journal import Journal
 from tunequeue.optuna_ext.shared import SharedObject
+from tunequeue.optuna_ext.shared_study import JUST_READ
 from tunequeue.policy.outcomes import Ending
 from tunequeue.store import ops
 from tunequeue.store.studies import Fence
@@ -40,25 +41,23 @@ class ForkServer:
         journal.set_fence(None)
         return journal
 
-    def perform(self, attempt):
+    def perform(self, attempt, run, backstop):
         journal = self._fork()
-        sampler = SharedObject("sampler", self._store, self._study_id, self, RandomSampler)
-        pruner = SharedObject("pruner", self._store, self._study_id, self, MedianPruner)
+        journal.backstop = backstop
+        sampler = SharedObject("sampler", journal, self, RandomSampler)
+        pruner = SharedObject("pruner", journal, self, MedianPruner)
         sampler.attempt = pruner.attempt = attempt.id
-        sampler.meanwhile = journal.sync
         sampler.refresh()
         pruner.refresh()
-        number = attempt.number = ops.claim(
-            self._store, attempt, os.urandom(6).hex(), Outputs(attempt.worker, "")
-        ).trial.number
+        terms = os.urandom(6).hex(), Outputs(attempt.worker, "")
+        number = attempt.number = journal.reading_along(lambda store: ops.claim(store, attempt, *terms)).trial.number
         journal.set_fence(Fence(attempt.id, number))
-        journal.sync()
 
         def write(op, **fields):
             journal.write(entries.encode(op, trial_id=number, **fields), number=number)
 
         for index in range(_PARAMETERS):
-            with sampler.locked():
+            with journal.postponing(), sampler.locked():
                 value = sampler.value.sample_independent(None, None, "", FloatDistribution(0, 1))
                 write(Op.PARAM, param_name=f"x{index}", param_value_internal=value, distribution=_RANGE)
 
@@ -69,10 +68,19 @@ class ForkServer:
             if due > time.monotonic() or due == ends:
                 sleep_until(due)
                 write(Op.REPORT, step=step, intermediate_value=random.random())
-        sleep_until(ends)
+                self._save(attempt, run, step, journal)
         self._timeline.note("ended", attempt.cards[0])
-        journal.sync()
+        with journal.reading_once(JUST_READ):
+            journal.sync()
         return Ending("complete", values=[str(random.random())], mark=journal.mark)
+
+    def _save(self, attempt, run, step, journal):
+        """What a save to the project's folder asks of Redis. No file is written."""
+        ops.current_record(self._store, run)
+        location = Location("folder", f"checkpoints/study/{attempt.number}/{attempt.id}-{step}", run.folder)
+        checkpoint = Checkpoint(location, "object", step, attempt=attempt.id, serial=step, size=10**8)
+        owner = {"study": self._study_id, "attempt": attempt.id, "number": attempt.number}
+        self._store.call("save", checkpoint=checkpoint, mark=journal.mark, **owner)
 
     def _ending_time(self):
         """The first wave ends at evenly spread times, as trials do in a pool that has been busy for a while."""

@@ -132,7 +132,7 @@ def test_values_come_back_as_they_were_given(lab):
 
 def test_a_write_whose_reply_is_lost_is_applied_once(lab, storage, monkeypatch):
     study = tunequeue.create_study(study_name="s", storage=storage)
-    execute, replies_to_lose = redis.Redis.execute_command, [1, 1]
+    execute, replies_to_lose = redis.client.Pipeline.execute, [1, 1]
 
     def lossy(client, *args, **options):
         reply = execute(client, *args, **options)
@@ -141,7 +141,7 @@ def test_a_write_whose_reply_is_lost_is_applied_once(lab, storage, monkeypatch):
             raise redis.ConnectionError("the reply was lost")
         return reply
 
-    monkeypatch.setattr(redis.Redis, "execute_command", lossy)
+    monkeypatch.setattr(redis.client.Pipeline, "execute", lossy)
     trial_id = storage.create_new_trial(study._study_id)
 
     assert not replies_to_lose

@@ -11,7 +11,8 @@ from gates import eventually, is_running, stepper, steps_begun
 from lab import Redis, can, states
 
 import tunequeue
-from tunequeue.optuna_ext.journal import Journal
+from tunequeue.store import studies
+from tunequeue.store.client import Rider
 
 SCRIPT = "tunequeue.create_study(study_name='s').optimize(gates.stepper(board), n_trials=2, n_jobs=1)"
 
@@ -221,19 +222,19 @@ def test_a_full_disk_for_checkpoints_holds_the_run_with_that_reason(pool, board)
 
 
 @pytest.mark.parametrize("lost", [1, 70, 130], ids=["its own write", "all that it has not read", "what it has read"])
-def test_a_write_is_made_again_if_redis_loses_it_just_before_a_long_tail_is_fetched(lab, monkeypatch, lost):
+def test_a_write_is_made_again_if_redis_loses_it_just_before_the_tail_is_fetched(lab, monkeypatch, lost):
     study = lab.study()
-    other, fetch = lab.load(study.study_name), Journal._fetch
+    other = lab.load(study.study_name)
     for writer in (study, other):
         for number in range(69):
             writer.set_user_attr("other", number)
 
-    def losing(journal, store, key, length):
+    def losing(study_id, first, count):
         monkeypatch.undo()
-        store.client.ltrim(key, 0, length - lost - 1)
-        return fetch(journal, store, key, length)
+        script = f"redis.call('LTRIM', KEYS[1], 0, {-lost - 1}); return redis.call('LRANGE', KEYS[1], {first}, -1)"
+        return Rider(lambda pipeline: pipeline.eval(script, 1, f"tunequeue:study:{study_id}:journal"))
 
-    monkeypatch.setattr(Journal, "_fetch", losing)
+    monkeypatch.setattr(studies, "entries_rider", losing)
     study.set_user_attr("own", 1)
     stored = lab.store.client.lrange(f"tunequeue:study:{study._id}:journal", 0, -1)
     assert (len(stored), sum(b'"own"' in entry for entry in stored)) == (141 - lost, 1)

@@ -31,7 +31,7 @@ from tunequeue.optuna_ext.storage import JournalsStorage
 from tunequeue.policy.outcomes import Circumstances, Ending, EndingKind, judge
 from tunequeue.policy.placement import plan
 from tunequeue.schedulers.interface import Create, Decisions, Pause, Resume, Stop
-from tunequeue.store import artifacts, checkpoints, ops
+from tunequeue.store import artifacts, checkpoints, ops, studies
 from tunequeue.store.client import Refused, Store
 from tunequeue.store.reconcile import reconcile
 from tunequeue.store.studies import Fence
@@ -746,14 +746,34 @@ def test_an_attempt_does_not_wait_for_a_sampler_whose_return_redis_has_lost(mach
     machine.study._sampler.offer()
 
     def must_wait(attempt, holder):
-        return (
-            "wait_on"
-            in machine.store.call(
-                "acquire_shared", study=machine.id, what="sampler", attempt=attempt, holder=holder
-            ).fields
+        return bool(
+            studies.acquire(machine.store, studies.SharedName(machine.id, "sampler"), holder, attempt, "", "").wait_on
         )
 
     assert [must_wait(first, "one"), must_wait(first, "two"), must_wait(second, "three")] == [False, False, True]
+
+
+def test_the_lock_is_handed_to_near_waiters_first_and_never_to_one_that_has_gone(machine):
+    machine.study._sampler.offer()
+    name = {"study": machine.id, "what": "sampler"}
+
+    def ask(holder, round_trip=0, attempt=None):
+        reply = machine.store.call("acquire_shared", holder=holder, attempt=attempt, round_trip=round_trip, **name)
+        return reply.fields.get("wait_on")
+
+    doomed = machine.live_attempts()[0].record
+    assert not ask("first")
+    waits = {"dead": ask("dead", attempt=doomed.id), "far": ask("far", 0.05), "quitter": ask("quitter")}
+    waits |= {"near": ask("near"), "later": ask("later")}
+    ops.revoke(machine.store, doomed.id)
+    machine.store.call("release_shared", holder="quitter", **name)
+    order = ["first"]
+    for _ in range(3):
+        machine.store.call("release_shared", holder=order[-1], **name)
+        (woken,) = (holder for holder, key in waits.items() if machine.redis.lpop(key) is not None)
+        assert not ask(woken)
+        order.append(woken)
+    assert order == ["first", "near", "later", "far"]
 
 
 def test_a_checkpoint_is_refused_if_redis_has_lost_what_came_before_it(machine):

@@ -85,7 +85,7 @@ class Submission:
         """The fields of the run's record that its scheduler needs. Takes the scheduler's sampler, if it has one."""
         study, spec, notes = self._study, registry.to_spec(scheduler), dict[str, str]()
         if sampler := hooks_of(scheduler).sampler(scheduler, study.sampler, seed, notes):
-            self._own_sampler = SharedObject("sampler", self._store, study._id, study, lambda: sampler)
+            self._own_sampler = SharedObject("sampler", study._journal, study, lambda: sampler)
             self._own_sampler.replace(sampler)
         own = {trial.number for trial in ops.trial_records(self._store, study._id) if trial.scheduler == spec.name}
         others = [trial for trial in study.get_trials(deepcopy=False) if trial.number not in own]

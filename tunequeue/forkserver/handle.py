@@ -27,7 +27,8 @@ log = logging.getLogger("tunequeue")
 class TrialProcess:
     def __init__(self, server: "ForkServerHandle", connection: socket.socket, output: int) -> None:
         self.server = server
-        self.pid = 0
+        self.pid, self.born = 0, time.monotonic()
+        self.loading = "starting"  # what it was at when an attempt took it over
         self.guests: list[Process] = []
         self.exit_code: int | None = None  # None also if it went down with its fork server
         self.never_forked = ""  # why not
@@ -38,6 +39,11 @@ class TrialProcess:
         self.output = OutputPipe(output, self.printed.add)
         self.channel = AsyncChannel(connection, lambda message: self.on_message(message) if message else None)
         self._doomed = False
+
+    def assign(self, assignment: protocol.Assignment) -> None:
+        rank = assignment.attempt.rank
+        self.printed.mark = f"[rank {rank.index}] ".encode() if rank else b""
+        self.channel.send(assignment)
 
     def pids(self) -> set[int]:
         if not self.pid or self.gone.is_set():
@@ -122,9 +128,11 @@ class ForkServerHandle:
             case None:
                 self.close()
 
-    def note_late_imports(self, names: list[str]) -> None:
-        for name in names:
-            self._late_imports.setdefault(name, False)
+    def note_late_imports(self, names: list[str]) -> bool:
+        """Returns whether any is new."""
+        new = [name for name in names if name not in self._late_imports]
+        self._late_imports |= dict.fromkeys(new, False)
+        return bool(new)
 
     async def why_closed(self) -> Ending:
         await self.gone.wait()

@@ -4,11 +4,12 @@ import signal
 
 import msgspec
 
-from tunequeue.model import Attempt, Card, Outputs, Process, RunRecord
+from tunequeue.model import Attempt, Card, Outputs, Process, Release, RunRecord, Write
 from tunequeue.policy.outcomes import Ending
 from tunequeue.util.channel import MessageChannel
 
 STACK_SIGNAL = signal.SIGUSR2  # makes a trial process write its stack to `stack-PID` in the scratch folder
+WARM_START = "TUNEQUEUE_WARM_START"  # "0": nothing is prepared ahead of a trial
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
@@ -37,12 +38,27 @@ class Assignment(_Message):
     memory_fraction: float
     cards: list[Card]
     gpu_names: list[str]  # for CUDA_VISIBLE_DEVICES
+    ahead: bool = False  # only load, as for this attempt, and then wait for another that is like it
+    measure: bool = False  # say what loading has cost, and whether it could be done ahead
 
 
 class Loading(_Message):
     """What a fork server or a trial process is at before there is a trial. With nothing, a trial process is done."""
 
     what: str
+
+
+class Loaded(_Message):
+    """From a spare, or a process that was to measure."""
+
+    cpu_seconds: float
+    mib: int = 0
+
+
+class NotAhead(_Message):
+    """Why the run's code cannot be loaded ahead. A spare that says this exits."""
+
+    reason: str
 
 
 class Ready(_Message):
@@ -88,6 +104,20 @@ class Reported(_Message):
     reports: int  # that the trial has made so far
 
 
+class Postponed(_Message):
+    """What the trial has yet to send to Redis. Its worker does that at `until`, or at the trial's death."""
+
+    kept: int  # how many of the writes that it has named before come first
+    writes: list[Write]
+    release: Release | None
+    mark: tuple[int, str]
+    until: float  # on the host's monotonic clock
+
+
+class Drawing(_Message):
+    """The trial uses the lock again that it has postponed releasing."""
+
+
 class Waiting(_Message):
     """The trial waits for something that is not its own doing, or with no reason, has stopped waiting."""
 
@@ -102,7 +132,9 @@ class Ended(_Message):
 
 
 _FromWorker = PrepareRun | Assignment | Fork
-Message = _FromWorker | Loading | Ready | Forked | ForkFailed | Exited | Guest | Claimed | Reported | Waiting | Ended
+_FromServer = Ready | Forked | ForkFailed | Exited | Guest
+_WhileLoading = Loading | Loaded | NotAhead
+Message = _FromWorker | _FromServer | _WhileLoading | Claimed | Postponed | Drawing | Reported | Waiting | Ended
 
 
 class Channel(MessageChannel[Message]):

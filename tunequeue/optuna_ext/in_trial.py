@@ -2,23 +2,24 @@
 
 A `suggest_float` goes from `RunningTrial` through `HookedTrial._suggest` (private.py) to `SharedTrial`
 (shared_study.py), which takes the sampler's lock (shared.py). Optuna then draws, and writes the value through
-`JournalsStorage` (storage.py) to the journal (journal.py).
+`JournalsStorage` (storage.py) to the journal (journal.py). That postpones the write and the lock's release for a
+moment, in case another draw follows.
 """
 
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from optuna.distributions import BaseDistribution
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
+from tunequeue.model import RunRecord
 from tunequeue.optuna_ext import exhaustion, private, traits
-from tunequeue.optuna_ext.shared_study import SharedStudy, SharedTrial
+from tunequeue.optuna_ext.shared_study import JUST_READ, SharedStudy, SharedTrial
 from tunequeue.optuna_ext.storage import JournalsStorage
 from tunequeue.store import catalog, ops
 from tunequeue.store.client import Store
-
-_JUST_REPORTED = 0.001  # seconds. A report's reply has brought all that the pruner needs
 
 
 class TrialStorage(JournalsStorage):
@@ -53,6 +54,13 @@ class TrialStudy(SharedStudy):
         """A trial's beginning and end do not wait for another's slow draw, unless the sampler needs that."""
         return super()._lock_for_hooks() if traits.of_sampler(self.sampler).locks_hooks else contextlib.nullcontext()
 
+    def _refresh(self, run: RunRecord) -> None:
+        """Fetch the sampler and the pruner, unless those that this process has will do until it takes their locks."""
+        if not self._sampler.is_from(run.sampler):
+            self._sampler.refresh()
+        if not self._pruner.is_from(run.pruner) or traits.of_pruner(self.pruner).may_change:
+            self._pruner.refresh()
+
     def stop(self) -> None:
         # A sampler that enumerates asks to stop on seeing trials that have not chosen yet; `shortage` decides.
         if not (self._telling and traits.of_sampler(self.sampler).enumerator):
@@ -81,6 +89,12 @@ class RunningTrial(SharedTrial):
     def relative_params(self) -> dict[str, Any]:
         return {} if exhaustion.lacks_search_space(self.study) else super().relative_params
 
+    def _suggest(self, name: str, distribution: BaseDistribution) -> Any:
+        if private.has_param(self, name):
+            return super()._suggest(name, distribution)
+        with self.study._sampler.lock, self.study._journal.postponing():
+            return super()._suggest(name, distribution)
+
     def report(self, value: float, step: int) -> None:
         self._overseer.reporting(step)
         with self.study._journal.deferring():
@@ -103,7 +117,7 @@ class RunningTrial(SharedTrial):
 
     def _ask_pruner(self) -> bool:
         journal = self.study._journal
-        with journal.deferring(), journal.reading_once(_JUST_REPORTED):
+        with journal.deferring(), journal.reading_once(JUST_READ):
             if journal.offline:
                 journal.sync()
             return not journal.offline and super().should_prune() and not journal.offline

@@ -5,16 +5,31 @@ import hashlib
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
 
 from tunequeue.errors import Preempted, Unavailable
+from tunequeue.model import Release, Write
 from tunequeue.optuna_ext import entries
 from tunequeue.optuna_ext.replay import ReplayedStudy
 from tunequeue.store import ops, studies
-from tunequeue.store.client import Refused, Store, log
-from tunequeue.store.studies import Fence, Write
+from tunequeue.store.client import Refused, Rider, Store, log
+from tunequeue.store.studies import Fence
+
+T = TypeVar("T")
 
 _PAGE = 10_000
+_SHORTEST_LINGER, _LONGEST_LINGER = 0.005, 0.05  # seconds for which postponed writes wait for further ones
+_STALE_SECONDS = 1  # a longer draw sees what has happened meanwhile
+
+
+class Backstop(Protocol):
+    """Another process of this host, which sends what has been postponed unless it hears of it again in time."""
+
+    def postponed(
+        self, kept: int, writes: list[Write], release: Release | None, mark: tuple[int, str], until: float
+    ) -> None: ...
+    def drawing(self) -> None: ...
 
 
 class Journal:
@@ -23,12 +38,11 @@ class Journal:
         self.study_id = study_id
         self.lock = threading.RLock()
         self.offline = False  # the last exchange was put off
-        self._fence: Fence | None = None
-        self._unsent: list[Write] = []
-        self._sent: list[Write] = []  # under a fence: to send again should Redis lose them
-        self._deferring = False
+        self.backstop: Backstop | None = None
+        self._deferring = self._postponing = False
         self._next_try = 0.0
         self._answered, self._fresh_from = -math.inf, math.inf
+        self.set_fence(None)
         self._rewind()
 
     def _rewind(self) -> None:
@@ -41,13 +55,19 @@ class Journal:
         return self._read, hashlib.sha1(self._last, usedforsecurity=False).hexdigest()
 
     def set_fence(self, fence: Fence | None) -> None:
-        self._fence, self._unsent, self._sent = fence, [], []
+        self._fence = fence
+        self._unsent: list[Write] = []
+        self._sent: list[Write] = []  # under a fence: to send again should Redis lose them
+        self._release: Release | None = None  # goes with the next exchange
+        self._held_until = -math.inf  # before this, the backstop has not sent that release
+        self._linger, self._backstop_waits = _SHORTEST_LINGER, False
+        self._handed_over = 0  # how many of the unsent writes it is known to have
 
     @contextlib.contextmanager
-    def deferring(self) -> Iterator[None]:
+    def deferring(self, deferring: bool = True) -> Iterator[None]:
         """Within this, an outage does not block: writes are kept for later, and reads see the past."""
         with self.lock:
-            before, self._deferring = self._deferring, True
+            before, self._deferring = self._deferring, deferring
             try:
                 yield
             finally:
@@ -63,38 +83,105 @@ class Journal:
             finally:
                 self._fresh_from = before
 
+    @contextlib.contextmanager
+    def postponing(self) -> Iterator[None]:
+        """Within this, the trial's own writes and the release of a lock wait for the next exchange.
+
+        So draws that follow each other take one hold of the lock and one round trip.
+        """
+        with self.lock:
+            before, self._postponing = self._postponing, bool(self.backstop and self._fence)
+            try:
+                yield
+            finally:
+                self._postponing = before
+                if not before:
+                    self._hand_over()
+
+    def _hand_over(self) -> None:
+        if self.backstop and self._fence and (self._unsent or self._release):
+            until = time.monotonic() + min(max(self.store.round_trip / 2, self._linger), _LONGEST_LINGER)
+            kept, self._handed_over, self._backstop_waits = self._handed_over, len(self._unsent), True
+            self._held_until = min(self._held_until, until)
+            self.backstop.postponed(kept, self._unsent[kept:], self._release, self.mark, until)
+
+    def release(self, release: Release) -> None:
+        """Give up a lock, after the writes so far."""
+        with self.lock, self.deferring(False):
+            if self._release:
+                self._exchange()
+            self._release, self._held_until = release, math.inf
+            if not self._postponing:
+                self._exchange()
+
+    def take_back(self, what: str) -> Release | None:
+        """The postponed release of that lock, if it is still ours. Else any release is sent, so that it comes first."""
+        with self.lock, self.deferring(False):
+            if (release := self._release) and release.what == what and self.backstop:
+                self.backstop.drawing()
+                late = time.monotonic() - self._held_until
+                if late < 0:  # so the backstop hears of the draw before its time is up
+                    self._release = None
+                    return release
+                if late < _LONGEST_LINGER:  # on a busy host, each miss would cost another turn in the lock's queue
+                    self._linger = 2 * (self._linger + late)
+            if self._release:
+                self._exchange()
+            return None
+
     def write(self, entry: bytes, **note: object) -> int:
         """Returns the number of the trial that the entry creates, if it creates one."""
         with self.lock:
-            self._unsent.append(Write(entry, {name: value for name, value in note.items() if value is not None}))
+            write = Write(entry, {name: value for name, value in note.items() if value is not None})
+            self._unsent.append(write)
+            if self._postponing and self._fence and write.note == {"number": self._fence.number}:
+                self.replayed.apply(entries.decode(entry))  # it only sets a value, so to read it back changes nothing
+                return -1
             return self._exchange(entry)
 
     def sync(self) -> ReplayedStudy:
         with self.lock:
-            if self._unsent or self._answered < self._fresh_from:
+            if self._postponing:
+                is_due = self._answered < time.monotonic() - _STALE_SECONDS
+            else:
+                is_due = bool(self._unsent or self._release) or self._answered < self._fresh_from
+            if is_due:
                 self._exchange()
             return self.replayed
 
     def flush(self) -> None:
-        """Send the writes that were put off."""
-        if self._unsent:
+        """Send what was put off."""
+        if self._unsent or self._release:
             self.sync()
+
+    def reading_along(self, operation: Callable[[Store], T]) -> T:
+        """Run an operation of the store, and read on in the same round trip."""
+        with self.lock:
+            page = self._next_page()
+            result = operation(self.store.carrying(page))
+            is_at_end, _ = self._apply(page)
+            self._answered = time.monotonic() if is_at_end else -math.inf
+            return result
 
     def _exchange(self, own: bytes = b"") -> int:
         began = time.monotonic()
         if self._deferring and began < self._next_try:
             return -1
+        self._held_until, self._handed_over = -math.inf, 0  # it may arrive though no reply does
         try:
             number = self._catch_up(self.store.no_retry() if self._deferring else self.store, own)
         except Unavailable:
             if not self._deferring:
-                self._unsent.clear()
+                self._unsent = [write for write in self._unsent if write.entry != own]
                 raise
             # A try that hangs until its timeout must not take up most of the training's time.
             now = time.monotonic()
             self.offline, self._next_try = True, now + 1 + 5 * (now - began)
             return -1
         self.offline, self._next_try, self._answered = False, 0, time.monotonic()
+        if self.backstop and self._backstop_waits:
+            self._backstop_waits = False
+            self.backstop.postponed(0, [], None, self.mark, 0)
         return number
 
     def _catch_up(self, store: Store, own: bytes) -> int:
@@ -104,41 +191,44 @@ class Journal:
         """
         number, rejected = -1, ""
         while True:
+            page, parts = self._next_page(), (self.mark, self._unsent, self._fence, self._release)
             try:
-                tail = studies.exchange(store, self.study_id, self.mark, self._unsent, self._fence)
+                appended = studies.exchange(store.carrying(page), self.study_id, *parts)
             except Refused as refusal:
+                self._release = None
                 self._handle(refusal)
                 continue
-            rejected = rejected or tail.rejected
-            taken, self._unsent = [] if rejected else self._unsent, []
-            for write in taken:
-                if "curve" in write.note:  # it lies beside the journal, and is not read back
-                    self._keep(write)
-                else:
-                    self._unsent.append(write)
-            for entry in self._fetch(store, tail.key, tail.length) if tail.key else tail.entries:
-                if self._unsent and entry == self._unsent[0].entry:
-                    self._keep(self._unsent.pop(0))
-                if entry == own:
-                    number = len(self.replayed)
-                self.replayed.apply(entries.decode(entry))
-                self._read, self._last = self._read + 1, entry
-            if self._read >= tail.length and not self._unsent:
+            rejected = rejected or appended.rejected
+            taken, self._release = [] if rejected else self._unsent, None
+            self._unsent = [write for write in taken if "curve" not in write.note]
+            if self._fence:  # curves lie beside the journal, and are not read back
+                self._sent += [write for write in taken if "curve" in write.note]
+            is_at_end, created = self._apply(page, own)
+            number = max(number, created)
+            if is_at_end and not self._unsent:
                 if rejected:
                     raise Refused(rejected)
                 return number
 
-    def _keep(self, write: Write) -> None:
-        if self._fence:
-            self._sent.append(write)
+    def _next_page(self) -> Rider:
+        """From our last entry on, which shows whether the journal has lost its tail."""
+        return studies.entries_rider(self.study_id, max(self._read - 1, 0), _PAGE)
 
-    def _fetch(self, store: Store, key: str, length: int) -> list[bytes]:
-        """From our last entry on, which shows whether the journal has lost its tail since the script looked."""
-        first, last = max(self._read - 1, 0), min(self._read + _PAGE, length) - 1
-        page = studies.fetch_entries(store, key, first, last)
-        if not self._read:
-            return page
-        return page[1:] if page[:1] == [self._last] else []
+    def _apply(self, page: Rider, own: bytes = b"") -> tuple[bool, int]:
+        """Returns whether the page has reached the journal's end, and the number of the trial that `own` creates."""
+        (listed,), number = page.replies, -1
+        if self._read and listed[:1] != [self._last]:
+            return False, number
+        for entry in listed[1:] if self._read else listed:
+            if self._unsent and entry == self._unsent[0].entry:
+                write, self._handed_over = self._unsent.pop(0), 0
+                if self._fence:
+                    self._sent.append(write)
+            if entry == own:
+                number = len(self.replayed)
+            self.replayed.apply(entries.decode(entry))
+            self._read, self._last = self._read + 1, entry
+        return len(listed) < _PAGE, number
 
     def _handle(self, refusal: Refused) -> None:
         if refusal.why == "rewound":

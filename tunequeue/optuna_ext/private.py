@@ -56,11 +56,15 @@ class HookedTrial(optuna.Trial):
         raise NotImplementedError
 
     def _suggest(self, name: str, distribution: BaseDistribution) -> Any:
-        known = name in self._cached_frozen_trial.params or name in self._fixed_params
+        known = has_param(self, name) or name in self._fixed_params
         with self._around_suggestion(not (known or (has_drawn(self) and self._is_relative_param(name, distribution)))):
             if not known and (chosen := _branch_with_room(self, name, distribution)):
                 self._fixed_params = self._fixed_params | chosen
             return super()._suggest(name, distribution)
+
+
+def has_param(trial: optuna.Trial, name: str) -> bool:
+    return name in trial._cached_frozen_trial.params
 
 
 def has_drawn(trial: optuna.Trial) -> bool:

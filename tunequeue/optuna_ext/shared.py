@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from tunequeue.errors import Preempted, ShippingError
+from tunequeue.model import Release
 from tunequeue.optuna_ext import private
+from tunequeue.optuna_ext.journal import Journal
 from tunequeue.shipping import strategy
 from tunequeue.store import ops, studies
 from tunequeue.store.client import Refused, Store
@@ -22,14 +24,13 @@ def _digest(data: bytes) -> str:
 
 class SharedObject:
     def __init__(
-        self, what: Literal["sampler", "pruner"], store: Store, study_id: int, study: object, default: Callable[[], Any]
+        self, what: Literal["sampler", "pruner"], journal: Journal, study: object, default: Callable[[], Any]
     ) -> None:
         self.attempt: str | None = None  # within a trial: fences the lock, and nothing is offered
         self.run: str | None = None  # within a callback: the run that is to follow a change
         self.on_wait: Callable[[str], None] = lambda reason: None
-        self.meanwhile: Callable[[], object] = lambda: None  # in a long wait, so that less is left to do under the lock
-        self._store, self._study, self._default = store, study, default
-        self._name = studies.SharedName(study_id, what)
+        self._journal, self._store, self._study, self._default = journal, journal.store, study, default
+        self._name = studies.SharedName(journal.study_id, what)
         self._value: Any = None
         self._code, self._code_id = strategy.Code(), ""
         self._state, self._version = b"", ""  # as last stored or fetched
@@ -71,7 +72,12 @@ class SharedObject:
     def refresh(self) -> None:
         with self.lock:
             if not self._holding:
+                self._journal.flush()  # a release that we have postponed may carry a later state
                 self._acquire_or_offer(None)
+
+    def is_from(self, origin: str) -> bool:
+        """Whether what was last fetched began as that one."""
+        return self._value is not None and self._name.origin == origin
 
     def catch_up(self) -> None:
         """Bring the caller's own object to where the trials have left it, if it has one."""
@@ -86,19 +92,23 @@ class SharedObject:
             if self._holding:
                 yield
                 return
-            holder = os.urandom(8).hex()
-            try:
-                self._acquire_or_offer(holder)
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    studies.release(self._store.no_retry(), self._name, holder, self.attempt, "")
-                raise
+            hold = self._journal.take_back(self._name.what) or self._take_lock()
             self._holding = True
             try:
                 yield
             finally:
                 self._holding = False
-                self._release(holder)
+                self._release(hold)
+
+    def _take_lock(self) -> Release:
+        holder = os.urandom(8).hex()
+        try:
+            self._acquire_or_offer(holder)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                studies.give_up_lock(self._store.no_retry(), self._name, holder, self.attempt)
+            raise
+        return Release(self._name.what, self._name.origin, holder, self.attempt)
 
     def _acquire_or_offer(self, holder: str | None) -> None:
         if not self.attempt:
@@ -112,21 +122,22 @@ class SharedObject:
             self._acquire(holder)
 
     def _acquire(self, holder: str | None) -> None:
+        def ask(store: Store) -> studies.Acquired:
+            return studies.acquire(store, self._name, holder, self.attempt, self._version, self._code_id)
+
         waited = False
         while True:
             try:
-                got = studies.acquire(self._store, self._name, holder, self.attempt, self._version, self._code_id)
+                got = self._journal.reading_along(ask) if holder else ask(self._store)
             except Refused as refusal:
                 if refusal.why == "fenced":
                     raise Preempted(ops.FENCED) from None
                 raise
             if not got.wait_on:
                 break
-            # Each release wakes one waiter. Were a thousand to ask often as well, they would crowd out the holder.
+            # A release wakes the next waiter. Were a thousand to ask often as well, they would crowd out the holder.
             seconds = self._store.longest_block if waited else _QUIET_SECONDS
-            freed = studies.wait_for_release(self._store, got.wait_on, seconds)
-            if not freed:
-                self.meanwhile()
+            freed = studies.wait_for_lock(self._store, got.wait_on, seconds)
             if not freed and not waited:
                 waited = True
                 self.on_wait(f"waiting for the {self._name.what}, which another trial is using")
@@ -159,10 +170,10 @@ class SharedObject:
     def _dump(self) -> bytes:
         return strategy.dump_state(self._name.what, self._value, self._code, self._study)
 
-    def _release(self, holder: str) -> None:
-        changed = b""
+    def _release(self, hold: Release) -> None:
         try:
             if (state := self._dump()) != self._state:
-                self._state, self._version, changed = state, os.urandom(8).hex(), state
+                self._state, self._version = state, os.urandom(8).hex()
+                hold.state, hold.version = self._state, self._version
         finally:
-            studies.release(self._store, self._name, holder, self.attempt, self._version, changed)
+            self._journal.release(hold)

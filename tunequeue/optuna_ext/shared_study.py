@@ -14,6 +14,8 @@ from tunequeue.optuna_ext import private, traits
 from tunequeue.optuna_ext.shared import SharedObject
 from tunequeue.optuna_ext.storage import JournalsStorage
 
+JUST_READ = 0.02  # seconds. The reply to a report, or to taking the lock, has brought the journal's tail
+
 
 class SharedStudy(optuna.Study):
     _storage: JournalsStorage
@@ -22,8 +24,8 @@ class SharedStudy(optuna.Study):
         study_id = storage.get_study_id_from_name(study_name)
         private.adopt(self, study_name, storage, study_id)
         self._id, self._store, self._journal = study_id, storage._store, storage._journal(study_id)
-        self._sampler = SharedObject("sampler", self._store, study_id, self, TPESampler)
-        self._pruner = SharedObject("pruner", self._store, study_id, self, MedianPruner)
+        self._sampler = SharedObject("sampler", self._journal, self, TPESampler)
+        self._pruner = SharedObject("pruner", self._journal, self, MedianPruner)
         self._shared = self._sampler, self._pruner
 
     @contextlib.contextmanager
@@ -70,7 +72,7 @@ class SharedStudy(optuna.Study):
         state: TrialState | None = None,
         skip_if_finished: bool = False,
     ) -> FrozenTrial:
-        with self._lock_for_hooks(), self._journal.reading_once():
+        with self._lock_for_hooks(), self._journal.reading_once(JUST_READ):
             return super().tell(trial, values, state, skip_if_finished)
 
     def _lock_for_hooks(self) -> contextlib.AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 import redis
+from redis.client import Pipeline
 from redis.maint_notifications import MaintNotificationsConfig
 
 from tunequeue.errors import PoolError, Unavailable
@@ -65,6 +66,14 @@ class Reply(NamedTuple):
     @property
     def fields(self) -> dict[str, Any]:
         return msgspec.json.decode(self.json) or {}
+
+
+class Rider:
+    """Plain commands that follow an operation in the same round trip. Like it, they must be safe to repeat."""
+
+    def __init__(self, add: Callable[[Pipeline], object]) -> None:
+        self.add = add
+        self.replies: list[Any] = []
 
 
 def to_lua(value: object) -> bytes:
@@ -126,6 +135,13 @@ class Store:
         self._revive = revive
         self._met_replica: dict[str, float] = {}  # a dict, so that the copy of `no_retry` shares it
         self._script = self.client.register_script(_lua())
+        self._rider: Rider | None = None
+        self._quickest = [math.inf]  # a list, for the same reason
+
+    @property
+    def round_trip(self) -> float:
+        """How far away Redis is: the seconds that the quickest operation has taken."""
+        return self._quickest[0] if self._quickest[0] < math.inf else 0
 
     @property
     def longest_block(self) -> float:
@@ -136,6 +152,12 @@ class Store:
         """The same connection, raising `Unavailable` where this one would wait."""
         twin = copy.copy(self)
         twin.retries = False
+        return twin
+
+    def carrying(self, rider: Rider) -> Self:
+        """The same connection, sending the rider's commands after each operation."""
+        twin = copy.copy(self)
+        twin._rider = rider
         return twin
 
     def check(self) -> None:
@@ -154,7 +176,7 @@ class Store:
     def call(self, op: str, raw: Sequence[bytes | memoryview] = (), /, **args: object) -> Reply:
         """Run one operation of lua/, after migrating a pool of an older format. Raises `Refused` if it declines."""
         json = to_lua({name: value for name, value in args.items() if value is not None})
-        refusal, answer, *rest = self.with_retry(lambda: self._script(args=[op, json, *raw]))
+        refusal, answer, *rest = self.with_retry(lambda: self._evaluate([op, json, *raw]))
         reply = Reply(answer, rest[0] if rest else [])
         if refusal == b"older_format":
             self._migrate()
@@ -168,6 +190,27 @@ class Store:
         if refusal:
             raise Refused(refusal.decode())
         return reply
+
+    def _evaluate(self, args: list[Any]) -> Any:
+        began = time.monotonic()
+        reply = self._evaluate_with(self._rider, args) if self._rider else self._script(args=args)
+        self._quickest[0] = min(self._quickest[0], time.monotonic() - began)
+        return reply
+
+    def _evaluate_with(self, rider: Rider, args: list[Any]) -> Any:
+        # Not the script's own way into a pipeline, which costs a round trip to ask whether Redis has it.
+        with self.client.pipeline(transaction=False) as pipeline:
+            pipeline.evalsha(self._script.sha, 0, *args)
+            rider.add(pipeline)
+            replies = pipeline.execute(raise_on_error=False)  # which would quote users' text in the error
+        if isinstance(replies[0], redis.exceptions.NoScriptError):
+            self.client.script_load(_lua())
+            return self._evaluate_with(rider, args)
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        rider.replies = replies[1:]
+        return replies[0]
 
     def _migrate(self) -> None:
         """Bring the stored format up to date, unless a worker that knows only the older one is live."""

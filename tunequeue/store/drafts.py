@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from tunequeue.model import Attempt, Checkpoint, Folder, Location, Record, TrialRecord
+from tunequeue.model import Attempt, Checkpoint, Folder, Location, Record, TrialRecord, Write
 from tunequeue.store import (
     artifacts,
     catalog,
@@ -25,7 +25,6 @@ from tunequeue.store import (
 )
 from tunequeue.store.client import Refused, Store
 from tunequeue.store.outputs import KeptFolder, Result
-from tunequeue.store.studies import Write
 
 _AT_ONCE = 200
 _RENEW_SECONDS = 30
@@ -92,7 +91,7 @@ class Draft:
         return len(self._results)
 
     def add_entry(self, entry: bytes, note: Mapping[str, object] | None = None) -> None:
-        self._unsent.append(Write(entry, note or {}))
+        self._unsent.append(Write(entry, dict(note or {})))
         if len(self._unsent) >= _AT_ONCE or len(entry) > kept.BLOCK:
             self._send()
 

@@ -1,14 +1,14 @@
 """Each trial's output, kept as its head and its tail, and the curves that it logs."""
 
-import contextlib
 import json
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunequeue.model import Attempt
 from tunequeue.store import fields
-from tunequeue.store.client import Refused, Store
+from tunequeue.store.client import Store
 
 HEAD_BYTES, TAIL_BYTES = 32 * 1024, 96 * 1024
 _LONGEST_OPEN_LINE = 8192
@@ -50,31 +50,33 @@ class OutputBuffer:
         self._skipped += max(len(self._last) - TAIL_BYTES, 0)
         self._last = self._last[-TAIL_BYTES:]
 
+    @property
+    def overflows(self) -> bool:
+        return self._skipped > 0
+
     def take(self) -> Piece | None:
         piece = Piece(self._first, self._skipped, self._last, os.urandom(6).hex())
         self._first, self._skipped, self._last = b"", 0, b""
         return piece if piece.first else None
 
 
-def append(store: Store, study_id: int, attempt: Attempt, piece: Piece) -> None:
-    with contextlib.suppress(Refused):
-        store.call(
-            "append_log",
-            [piece.first, piece.last],
-            study=study_id,
-            attempt=attempt.id,
-            number=attempt.number,
-            piece=piece.name,
-            skipped=piece.skipped,
-            head_bytes=HEAD_BYTES,
-            tail_bytes=TAIL_BYTES,
-        )
+def append(store: Store, pieces: Sequence[tuple[int, Attempt, Piece]]) -> None:
+    """Add each piece to the log of its study's trial, unless the attempt has lost that trial."""
+    listed = [
+        {"study": study_id, "attempt": attempt.id, "number": attempt.number}
+        | {"name": piece.name, "skipped": piece.skipped, "size": len(piece.first) + piece.skipped + len(piece.last)}
+        for study_id, attempt, piece in pieces
+    ]
+    raw = [part for _, _, piece in pieces for part in (piece.first, piece.last)]
+    store.call("append_logs", raw, pieces=listed, head_bytes=HEAD_BYTES, tail_bytes=TAIL_BYTES)
 
 
 def read(store: Store, study_id: int, number: int, offset: int = 0) -> tuple[bytes, int]:
     """What is kept of the trial's output from `offset` on, and the offset of its end."""
     reply = store.call("read_log", study=study_id, number=number, offset=offset)
-    (head, tail), size = reply.raw, reply.fields["size"]
+    (head, tail, new), size = reply.raw, reply.fields["size"]
+    # A restored tail is longer, by its word on the gap.
+    tail = (tail + new)[-max(TAIL_BYTES, len(tail)) :] if len(head) == HEAD_BYTES else tail + new
     tail_start = size - len(tail)
     skipped = max(tail_start - max(offset, len(head)), 0)
     return bytes(Piece(head[offset:], skipped, tail[max(offset - tail_start, 0) :], "")), size

@@ -5,8 +5,10 @@ RQ only delivers. The attempt record decides, so a job that is lost, doubled or 
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+from redis.client import Pipeline
 from rq import Queue
 from rq.defaults import DEFAULT_WORKER_TTL
 from rq.exceptions import InvalidJobOperation
@@ -16,7 +18,7 @@ from rq.serializers import JSONSerializer
 from rq.worker import BaseWorker, WorkerStatus
 
 from tunequeue.model import Attempt, Worker
-from tunequeue.store.client import Store, open_client
+from tunequeue.store.client import Rider, Store, open_client
 from tunequeue.util.text import slug
 
 _A_YEAR = 365 * 24 * 3600  # leases are the worker's business, so RQ should never think a job abandoned
@@ -35,19 +37,49 @@ def _queue(store: Store, name: str) -> Queue:
     return Queue(name, connection=store.client, serializer=JSONSerializer)
 
 
-def enqueue(store: Store, attempts: Iterable[Attempt], workers: Iterable[Worker]) -> None:
+def _queue_of(store: Store, attempt: Attempt, worker: Worker) -> Queue:
+    return _queue(store, _names(worker)[_device(attempt)])
+
+
+def jobs_rider(store: Store, attempts: Sequence[Attempt], workers: Iterable[Worker]) -> Rider:
+    """Enqueues a job for each attempt, and wakes its worker."""
     by_id = {worker.id: worker for worker in workers}
 
-    def send() -> None:
-        with store.client.pipeline() as pipeline:
-            for attempt in attempts:
-                queue = _queue(store, _names(by_id[attempt.worker])[_device(attempt)])
-                job = Queue.prepare_data("tunequeue.attempt", [attempt.id], job_id=attempt.id, timeout=-1)
-                queue.enqueue_many([job], pipeline=pipeline)
-                store.wake(f"worker:{attempt.worker}", pipeline)
-            pipeline.execute()
+    def add(pipeline: Pipeline) -> None:
+        for attempt in attempts:
+            job = Queue.prepare_data("tunequeue.attempt", [attempt.id], job_id=attempt.id, timeout=-1)
+            _queue_of(store, attempt, by_id[attempt.worker]).enqueue_many([job], pipeline=pipeline)
+        for worker in {attempt.worker for attempt in attempts}:
+            store.wake(f"worker:{worker}", pipeline)
 
-    store.with_retry(send)
+    return Rider(add)
+
+
+def enqueue(store: Store, attempts: Sequence[Attempt], workers: Iterable[Worker]) -> None:
+    _send(store, jobs_rider(store, attempts, workers).add)
+
+
+def withdraw(store: Store, attempts: Sequence[Attempt], workers: Iterable[Worker]) -> None:
+    """Delete the jobs of attempts that were not made after all, and the queues of workers that have left since."""
+    by_id = {worker.id: worker for worker in workers}
+
+    def add(pipeline: Pipeline) -> None:
+        for attempt in attempts:
+            queue = _queue_of(store, attempt, by_id[attempt.worker])
+            pipeline.lrem(queue.key, 0, attempt.id)
+            pipeline.delete(Job.key_for(attempt.id))
+            pipeline.srem(Queue.redis_queues_keys, queue.key)  # a live worker lists its queue again
+
+    _send(store, add)
+
+
+def _send(store: Store, add: Callable[[Pipeline], object]) -> list[Any]:
+    def send() -> list[Any]:
+        with store.client.pipeline() as pipeline:
+            add(pipeline)
+            return pipeline.execute()
+
+    return store.with_retry(send)
 
 
 def delete_queues(store: Store, worker: Worker) -> None:
@@ -79,7 +111,8 @@ class Consumer:
         self._store = store
         self._client = open_client(store.url)  # of its own, because RQ rewrites a client's socket timeout
         self._slots: dict[str | None, BaseWorker] = {}
-        self._taken: dict[str, tuple[BaseWorker, Execution]] = {}
+        self._taken: dict[str, BaseWorker] = {}
+        self._executions: dict[str, Execution] = {}  # of the taken jobs that RQ shows as started
         self.follow(worker)
 
     def follow(self, worker: Worker) -> None:
@@ -106,44 +139,52 @@ class Consumer:
 
         self._store.with_retry(send)
 
-    def has_arrived(self, attempt: Attempt) -> bool:
-        """Take jobs from the attempt's queue until its own has come."""
-        return self._store.with_retry(lambda: self._take_until(self._slots[_device(attempt)], attempt.id))
+    def take(self, attempts: Sequence[Attempt]) -> set[str]:
+        """Take jobs from the attempts' queues until their own have come. Returns the ids of those that have."""
+        slots = [self._slots[_device(attempt)] for attempt in attempts if attempt.id not in self._taken]
+        while slots:
+            found = {id.decode(): slot for id, slot in zip(self._dequeue(slots), slots, strict=True) if id}
+            self._taken |= found
+            missing = (self._slots[_device(attempt)] for attempt in attempts if attempt.id not in self._taken)
+            slots = [slot for slot in missing if slot in found.values()]
+        return {attempt.id for attempt in attempts if attempt.id in self._taken}
 
-    def _take_until(self, slot: BaseWorker, job_id: str) -> bool:
-        queue = slot.queues[0]
-        while job_id not in self._taken:
-            found = Queue.dequeue_any([queue], None, connection=queue.connection, serializer=JSONSerializer)
-            if found is None:
-                return False
-            job = found[0]
-            with queue.connection.pipeline() as pipeline:
-                pipeline.lrem(queue.intermediate_queue_key, 0, job.id)
-                if job.id not in self._taken:
-                    execution = Execution.create(job, _A_YEAR, pipeline, slot.name)
-                    job.prepare_for_execution(slot.name, pipeline)
-                    slot.set_state(WorkerStatus.BUSY, pipeline)
-                    slot.executions[execution.id] = execution
-                    self._taken[job.id] = slot, execution
-                pipeline.execute()
-        return True
+    def _dequeue(self, slots: list[BaseWorker]) -> list[bytes | None]:
+        """RQ's own move to the intermediate queue, without its fetch of the job, which holds nothing but the id."""
+        queues = [slot.queues[0] for slot in slots]
+        return _send(self._store, lambda pipeline: [pipeline.lmove(q.key, q.intermediate_queue_key) for q in queues])
 
     def taken(self) -> set[str]:
         return set(self._taken)
 
-    def clear(self, job_ids: Iterable[str]) -> None:
-        """Delete the jobs of attempts that have ended."""
+    def is_behind(self, ended: set[str]) -> bool:
+        return bool(ended or self._taken.keys() - self._executions.keys())
 
-        def send() -> None:
-            with self._store.client.pipeline() as pipeline:
-                for job_id in job_ids:
-                    slot, execution = self._taken[job_id]
+    def keep_books(self, ended: set[str]) -> None:
+        """Have RQ show the taken jobs as started, and delete those whose attempts have `ended`."""
+        started: dict[str, Execution] = {}
+        busy = {slot.name for id, slot in self._taken.items() if id not in ended}
+        changed = {id: slot for id, slot in self._taken.items() if id in ended or id not in self._executions}
+
+        def add(pipeline: Pipeline) -> None:
+            for id, slot in changed.items():
+                pipeline.lrem(slot.queues[0].intermediate_queue_key, 0, id)
+                if id not in ended:
+                    job = Job(id, self._store.client, JSONSerializer)
+                    job.origin = slot.name
+                    started[id] = Execution.create(job, _A_YEAR, pipeline, slot.name)
+                    job.prepare_for_execution(slot.name, pipeline)
+                    continue
+                if execution := self._executions.get(id):
                     slot.cleanup_execution(execution.job, pipeline, execution)
-                    slot.set_state(WorkerStatus.BUSY if slot.executions else WorkerStatus.IDLE, pipeline)
-                    slot.increment_successful_job_count(pipeline)
-                    pipeline.delete(execution.job.key)
-                pipeline.execute()
+                slot.increment_successful_job_count(pipeline)
+                pipeline.delete(Job.key_for(id))
+            for slot in {slot.name: slot for slot in changed.values()}.values():
+                slot.set_state(WorkerStatus.BUSY if slot.name in busy else WorkerStatus.IDLE, pipeline)
 
-        self._store.with_retry(send)
-        for job_id in job_ids:
-            del self._taken[job_id]
+        _send(self._store, add)
+        for id, execution in started.items():
+            self._executions[id] = self._taken[id].executions[execution.id] = execution
+        for id in ended:
+            del self._taken[id]
+            self._executions.pop(id, None)

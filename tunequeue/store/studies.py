@@ -2,11 +2,13 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, cast
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from tunequeue.model import Record
-from tunequeue.store.client import Store
+import msgspec
+
+from tunequeue.model import Record, Release, Write
+from tunequeue.store.client import Rider, Store
 
 
 class Fence(NamedTuple):
@@ -16,16 +18,9 @@ class Fence(NamedTuple):
     number: int
 
 
-class Write(NamedTuple):
-    entry: bytes
-    note: Mapping[str, object]  # what the entry does, so that the script need not parse it
-
-
-class Tail(Record):
+class Appended(Record):
     length: int  # of the whole journal
     rejected: str = ""  # why a write was not taken
-    key: str = ""  # where to fetch the unread entries, if they are too many to come along
-    entries: list[bytes] = []
 
 
 class SharedName(NamedTuple):
@@ -35,7 +30,7 @@ class SharedName(NamedTuple):
 
 
 class Acquired(Record):
-    wait_on: str = ""  # the list that wakes a waiter, if another has the lock
+    wait_on: str = ""  # if another has the lock: the list that wakes this waiter when it is handed the lock
     origin: str = ""
     version: str = ""
     code_id: str = ""
@@ -55,16 +50,28 @@ def delete(store: Store, study_id: int) -> None:
     store.call("delete_study", study=study_id)
 
 
-def exchange(store: Store, study_id: int, mark: tuple[int, str], writes: Sequence[Write], fence: Fence | None) -> Tail:
-    """Append the writes that the journal lacks, and return what follows `mark`."""
-    entries, notes = [write.entry for write in writes], [write.note for write in writes]
-    owner = fence._asdict() if fence else {}
-    reply = store.call("journal", entries, study=study_id, read=mark[0], digest=mark[1], notes=notes, **owner)
-    return Tail(**reply.fields, entries=reply.raw)
+def exchange(
+    store: Store,
+    study_id: int,
+    mark: tuple[int, str],
+    writes: Sequence[Write],
+    fence: Fence | None,
+    release: Release | None = None,
+) -> Appended:
+    """Append the writes that the journal lacks after `mark`, and give up a lock."""
+    raw, notes = [write.entry for write in writes], [write.note for write in writes]
+    args: dict[str, object] = fence._asdict() if fence else {}
+    if release:
+        raw.append(release.state)
+        fields = msgspec.structs.asdict(release) | {"study": study_id, "state": None}
+        args["release"] = {name: value for name, value in fields.items() if value is not None}
+    reply = store.call("journal", raw, study=study_id, read=mark[0], digest=mark[1], notes=notes, **args)
+    return reply.read(Appended)
 
 
-def fetch_entries(store: Store, key: str, first: int, last: int) -> list[bytes]:
-    return cast(list[bytes], store.with_retry(lambda: store.client.lrange(key, first, last)))
+def entries_rider(study_id: int, first: int, count: int) -> Rider:
+    """Reads entries outside the Lua script, since Redis hashes every byte that passes through that."""
+    return Rider(lambda pipeline: pipeline.lrange(f"tunequeue:study:{study_id}:journal", first, first + count - 1))
 
 
 def offer(store: Store, name: SharedName, state: bytes, code: bytes, code_id: str, run: str | None) -> None:
@@ -80,18 +87,16 @@ def origins(store: Store, name: SharedName) -> list[str]:
 def acquire(
     store: Store, name: SharedName, holder: str | None, attempt: str | None, version: str, code_id: str
 ) -> Acquired:
-    """Read the object, and with a `holder` take its lock."""
-    reply = store.call(
-        "acquire_shared", holder=holder, attempt=attempt, version=version, code_id=code_id, **name._asdict()
-    )
+    """Read the object, and with a `holder` take its lock or join the queue for it."""
+    known = {"version": version, "code_id": code_id, "round_trip": store.round_trip}
+    reply = store.call("acquire_shared", holder=holder, attempt=attempt, **known, **name._asdict())
     return Acquired(**reply.fields, **dict(zip(("state", "code"), reply.raw, strict=False)))
 
 
-def wait_for_release(store: Store, wait_on: str, seconds: float) -> bool:
+def wait_for_lock(store: Store, wait_on: str, seconds: float) -> bool:
     return bool(store.with_retry(functools.partial(store.client.blpop, [wait_on], seconds)))
 
 
-def release(store: Store, name: SharedName, holder: str, attempt: str | None, version: str, state: bytes = b"") -> None:
-    """Give up the lock, and store the `state` if there is a new one."""
-    raw = [state] if state else []
-    store.call("release_shared", raw, holder=holder, attempt=attempt, version=version, **name._asdict())
+def give_up_lock(store: Store, name: SharedName, holder: str, attempt: str | None) -> None:
+    """Leave the lock or the queue for it, and store nothing."""
+    store.call("release_shared", holder=holder, attempt=attempt, **name._asdict())

@@ -17,8 +17,8 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.errors import Preempted, Unavailable
-from tunequeue.forkserver.protocol import Assignment, Channel, Claimed, Reported, Waiting
-from tunequeue.model import Attempt, Outputs, TrialRecord
+from tunequeue.forkserver.protocol import Assignment, Channel, Claimed, Drawing, Postponed, Reported, Waiting
+from tunequeue.model import Attempt, Outputs, Release, TrialRecord, Write
 from tunequeue.optuna_ext import advice, exhaustion, private
 from tunequeue.optuna_ext.in_trial import RunningTrial, TrialStudy
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
@@ -41,7 +41,7 @@ _REPORT_INTERVAL = 0.05
 class TrialAttempt:
     def __init__(self, runtime: RunRuntime, channel: Channel, study: TrialStudy, assignment: Assignment) -> None:
         self._runtime, self._channel, self._study = runtime, channel, study
-        self._attempt = assignment.attempt
+        self._attempt, self._run_now = assignment.attempt, assignment.spec.run
         self._roster: Sequence[RankInfo] = ()
         self._last_report, self._advised, self._loaded = 0.0, False, False
         self._resumed_at: tuple[int, float] | None = None
@@ -75,13 +75,13 @@ class TrialAttempt:
         """Claim the trial and make it ready for the objective. Returns an ending if it cannot begin."""
         runtime, study, attempt = self._runtime, self._study, self._attempt
         private.forget_cached_trials(study)
-        for shared in study._shared:
-            shared.refresh()
-        with study._lock_for_hooks():
+        study._refresh(self._run_now)
+        with study._lock_for_hooks(), runtime.journal.reading_once():
             shortage = exhaustion.shortage(study) if attempt.number is None else None
             shared_folder = runtime.run.folder if artifacts.find_folder(runtime.run.folder) else None
             outputs = Outputs(runtime.spec.host, storable(str(runtime.outputs_root())), shared_folder)
-            claim = ops.claim(runtime.store, attempt, os.urandom(6).hex(), outputs, not shortage, self._roster)
+            terms = os.urandom(6).hex(), outputs, not shortage, self._roster
+            claim = runtime.journal.reading_along(lambda store: ops.claim(store, attempt, *terms))
             if claim is None:
                 return Ending(shortage or "deferred")
             self._claim, record, self._has_claimed = claim, claim.trial, True
@@ -276,12 +276,27 @@ class TrialAttempt:
         return self._saver.load()
 
 
-def announce_waits(runtime: RunRuntime, study: TrialStudy, channel: Channel, attempt_id: str) -> None:
-    """Tell the worker of waits that are not the trial's doing: it shows them, and stops the trial's clocks."""
+def connect_to_worker(runtime: RunRuntime, study: TrialStudy, channel: Channel, attempt_id: str) -> None:
+    """Tell the worker of postponed writes, and of waits that are not the trial's doing, for which its clocks stop."""
     runtime.store.on_trouble = lambda reason: channel.send(Waiting(reason))
     for shared in study._shared:
         shared.attempt, shared.on_wait = attempt_id, runtime.store.on_trouble
-        shared.meanwhile = runtime.journal.sync
+    runtime.journal.backstop = _Worker(channel)
+
+
+class _Worker:
+    """The journal's backstop."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def postponed(
+        self, kept: int, writes: list[Write], release: Release | None, mark: tuple[int, str], until: float
+    ) -> None:
+        self._channel.send(Postponed(kept, writes, release, mark, until))
+
+    def drawing(self) -> None:
+        self._channel.send(Drawing())
 
 
 def as_values(returned: Any, wanted: int) -> list[float]:

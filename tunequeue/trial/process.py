@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import functools
 import gc
 import io
 import itertools
@@ -10,19 +11,23 @@ import os
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterable
 from typing import IO, Any, NoReturn
 
-from tunequeue.forkserver.protocol import STACK_SIGNAL, Assignment, Channel, Ended, Loading
+import psutil
+
+from tunequeue.forkserver.protocol import STACK_SIGNAL, Assignment, Channel, Ended, Loaded, Loading, NotAhead
 from tunequeue.optuna_ext.in_trial import TrialStudy
 from tunequeue.shipping import settings, source
-from tunequeue.trial import context, endings, resources
-from tunequeue.trial.attempt import TrialAttempt, announce_waits
+from tunequeue.trial import ahead, context, endings, resources
+from tunequeue.trial.attempt import TrialAttempt, connect_to_worker
 from tunequeue.trial.gang import ranks, rendezvous
 from tunequeue.trial.runtime import RunRuntime
 
 _process: "_Process | None" = None
+_lookout: ahead.Lookout | None = None  # while this is a spare
 
 
 def study_named(name: str) -> TrialStudy | None:
@@ -54,19 +59,46 @@ class _Process:
         self.runtime, self._channel = runtime, channel
         self.study = runtime.open_study(runtime.run.study_name)
         self._objective: tuple[Any, tuple[type, ...]] | None = None
+        self._is_prepared = False  # for the next assignment
         runtime.on_loading = lambda what: channel.send(Loading(what))
 
-    def perform(self, assignment: Assignment) -> Ended:
-        announce_waits(self.runtime, self.study, self._channel, assignment.attempt.id)
-        try:
-            self.runtime.backup.restore()
+    def wait_as_spare(self, like: Assignment, lookout: ahead.Lookout) -> object:
+        """Get as far as can be done without an attempt, and then return the real assignment."""
+        connect_to_worker(self.runtime, self.study, self._channel, like.attempt.id)
+        self._prepare(like)
+        self.study._refresh(like.spec.run)
+        lookout.check_loaded()
+        self._channel.send(Loaded(time.process_time()))
+        self._is_prepared, assignment = True, self._channel.receive()
+        if not isinstance(assignment, Assignment):
+            os._exit(0)  # its worker has gone, and no exit hook may run for a trial that never began
+        lookout.end()
+        return assignment
+
+    def _prepare(self, assignment: Assignment) -> None:
+        self.runtime.backup.restore()
+        if not self._is_prepared:  # or this would undo what the code has set on import
             resources.confine_gpus(assignment, self.runtime.note)
             resources.confine(assignment)
-            self._objective = self._objective or self._load()
+        self._objective = self._objective or self._load()
+        self._is_prepared = False
+
+    def _prepare_and_measure(self, assignment: Assignment) -> None:
+        self._prepare(assignment)
+        self.study._refresh(assignment.spec.run)
+        self._channel.send(Loaded(time.process_time(), psutil.Process().memory_full_info().uss // 2**20))
+        if assignment.attempt.cards and resources.fork_hazard():
+            self._channel.send(NotAhead("its code starts to use the GPU on import. Move that into the objective"))
+
+    def perform(self, assignment: Assignment) -> Ended:
+        connect_to_worker(self.runtime, self.study, self._channel, assignment.attempt.id)
+        try:
+            (self._prepare_and_measure if assignment.measure else self._prepare)(assignment)
             self._channel.send(Loading(""))
             attempt = self._attempt(assignment)
         except BaseException as error:
             return Ended(endings.of_preparation(error, self.runtime, bool(assignment.attempt.cards)))
+        assert self._objective
         ending = attempt.perform(*self._objective)
         with contextlib.suppress(OSError):
             self.runtime.backup.restore()  # this process may have lost its current folder
@@ -109,10 +141,12 @@ def serve(runtime: RunRuntime, connection: socket.socket) -> NoReturn:
 
 
 def _first_assignment(channel: Channel) -> Assignment:
+    global _lookout
     context.in_trial_process = True
     if not isinstance(assignment := channel.receive(), Assignment):
         leave()
     _report_hangs(assignment)
+    _lookout = ahead.Lookout(channel, assignment.spec.scratch) if assignment.ahead else None
     return assignment
 
 
@@ -121,9 +155,10 @@ def _serve(runtime: RunRuntime, channel: Channel, assignment: object, last_inher
     try:
         try:
             _process = _Process(runtime, channel)
+            if _lookout and isinstance(assignment, Assignment):
+                assignment = _process.wait_as_spare(assignment, _lookout)
         except BaseException as error:
-            channel.send(Ended(endings.of_preparation(error, None)))
-            raise
+            _fail(channel, error)
         while isinstance(assignment, Assignment):
             ended = _process.perform(assignment)
             ended.late_imports = _late_imports(last_inherited) if last_inherited else []
@@ -132,6 +167,16 @@ def _serve(runtime: RunRuntime, channel: Channel, assignment: object, last_inher
             assignment = channel.receive() if ended.stays else None
     except Exception:
         traceback.print_exc()
+    finally:
+        leave()
+
+
+def _fail(channel: Channel, error: BaseException) -> NoReturn:
+    """A spare leaves the error to an ordinary start, which may not meet it."""
+    if _lookout:
+        _lookout.give_up(f"loading it ahead of its trial has raised {error!r:.200}")
+    try:
+        channel.send(Ended(endings.of_preparation(error, None)))
     finally:
         leave()
 
@@ -179,16 +224,10 @@ def main() -> None:
             atexit.register(hook)
         _serve(runtime, channel, assignment)
 
-    def fail(error: BaseException) -> NoReturn:
-        try:
-            channel.send(Ended(endings.of_preparation(error, None)))
-        finally:
-            leave()
-
     try:
         runtime = RunRuntime(assignment.spec, lambda what: channel.send(Loading(what)))
         resources.confine_gpus(assignment, runtime.note)
         runtime.enter()
-        runtime.prepare(go_on, fail, forks=False)
+        runtime.prepare(go_on, functools.partial(_fail, channel), forks=False)
     except BaseException as error:
-        fail(error)
+        _fail(channel, error)

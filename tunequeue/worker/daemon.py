@@ -25,13 +25,14 @@ from tunequeue.store.reconcile import reconcile
 from tunequeue.util import processes
 from tunequeue.util.outage import Outage
 from tunequeue.util.text import duration, refusing_other_encodings
-from tunequeue.worker import files, host, registration
+from tunequeue.worker import files, host, output, registration
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.config import Config
 from tunequeue.worker.dispatcher import Dispatcher
 from tunequeue.worker.gpu.monitor import GpuMonitor, Occupant
 from tunequeue.worker.limits import Limits
 from tunequeue.worker.runs import Runs
+from tunequeue.worker.spares import Slot
 from tunequeue.worker.supervisor import AttemptSupervisor
 from tunequeue.worker.threads import Threads
 
@@ -43,6 +44,8 @@ _POLLS_A_SECOND = 100  # of all workers together: in a large pool each polls les
 _GPU_SECONDS, _IDLE_GPU_SECONDS = 0.25, 2.0
 _JOB_SECONDS = 1  # then a job counts as missing
 _ANNOUNCE_SECONDS = 30
+_BOOKS_SECONDS = 0.2  # by which `rq info` may lag, so that short trials share the cost
+_LOG_SECONDS = 0.5
 _LEFTOVERS_SECONDS = 60
 _DISCOVERY_SECONDS = 3
 _LAST_WORDS_SECONDS = 5
@@ -67,7 +70,7 @@ class Daemon:
         self._is_dispatcher = self._news = False
         self._leave_by = float("inf")
         self._outage = Outage(self._announce_outage)
-        self._announced = self._pace = 0.0
+        self._announced = self._booked = self._pace = 0.0
         self._last_busy = time.monotonic()
         self.gpus = GpuMonitor(self._occupants, self.request_heartbeat)
         self.collector = Collector(self.call)
@@ -113,7 +116,7 @@ class Daemon:
 
     async def _supervise(self) -> None:
         """If any of the loops fails, the worker leaves: without one of them it would only hold up trials."""
-        loops = (self._sync_loop, self._dispatch_loop, self._gpu_loop, self.collector.serve)
+        loops = (self._sync_loop, self._dispatch_loop, self._gpu_loop, self._log_loop, self.collector.serve)
         tasks = [asyncio.create_task(loop(), name=loop.__qualname__) for loop in loops]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -231,20 +234,27 @@ class Daemon:
         for run in runs.values():
             if run.set_aside:
                 self.runs.decline(run, Ending("declined", run.set_aside))
-        self.runs.tidy(set(runs), {supervisor.run.id for supervisor in self._supervisors.values()})
+        slots: dict[str, set[Slot]] = {}
+        for supervisor in self._supervisors.values():
+            slots.setdefault(supervisor.run.id, set()).update(filter(None, [supervisor.slot]))
+        self.runs.tidy(set(runs), slots)
         running = Counter(supervisor.run.id for supervisor in self.living())
         self.limits.relax({id: running[id] for id in runs}, lambda id: self.must_give_way(runs[id], pool))
         await self._track_runs(pool)
 
         self._awaited = {id: self._awaited.get(id, time.monotonic()) for id in attempts if id not in self._supervisors}
+        awaited = [attempts[id] for id in self._awaited]
+        arrived = await asyncio.to_thread(self._consumer.take, awaited) if awaited else set()
         for id, since in self._awaited.items():
-            if await asyncio.to_thread(self._consumer.has_arrived, attempts[id]):
+            if id in arrived:
                 self._start(attempts[id], pool)
             elif time.monotonic() - since > _JOB_SECONDS:
                 self._awaited[id] = time.monotonic()
                 await self._try(queues.enqueue, [attempts[id]], [self.record])
-        if stale := taken - attempts.keys() - self._supervisors.keys():
-            await asyncio.to_thread(self._consumer.clear, stale)
+        ended = taken - attempts.keys() - self._supervisors.keys()
+        if self._consumer.is_behind(ended) and time.monotonic() - self._booked > _BOOKS_SECONDS:
+            await asyncio.to_thread(self._consumer.keep_books, ended)
+            self._booked = time.monotonic()
         if time.monotonic() - self._announced > _ANNOUNCE_SECONDS or not self._announced:
             await asyncio.to_thread(self._consumer.announce)
             self._announced = time.monotonic()
@@ -304,6 +314,15 @@ class Daemon:
             self._is_dispatcher = busy is not None
             standing_by = 0 if self._is_dispatcher else self._pace / _BUSY_HEARTBEAT
             await _wait_for(self._dispatch_due, _BUSY_HEARTBEAT if busy else max(_IDLE_HEARTBEAT, standing_by))
+
+    async def _log_loop(self) -> None:
+        """Send what all trials have printed, in one call."""
+        while True:
+            await asyncio.sleep(_LOG_SECONDS if self._live_runs else _IDLE_HEARTBEAT)
+            try:
+                await output.send(self.call, [supervisor.output for supervisor in self.living()])
+            except Exception:
+                log.exception("Some of the trials' output could not be stored:")
 
     async def _gpu_loop(self) -> None:
         checked = looked = time.monotonic()

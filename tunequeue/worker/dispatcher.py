@@ -23,7 +23,7 @@ class Dispatcher:
         self._drivers: dict[str, Driver] = {}  # by run
 
     def dispatch(self, store: Store) -> bool | None:
-        """Do one round: reconcile, plan, ask the schedulers, commit the attempts, and enqueue a job for each.
+        """Do one round: reconcile, plan, ask the schedulers, and commit the attempts with a job for each.
 
         Returns whether any run is live, or None if another worker is the dispatcher.
         """
@@ -51,9 +51,13 @@ class Dispatcher:
         preempt = dict.fromkeys(planned.preempt - marked, True)
         if not planned.partial:  # else it has not got as far as all who are to give way
             preempt |= dict.fromkeys(marked - planned.preempt, False)
-        if (starts or preempt) and (made := ops.dispatch(store, round_id, starts, preempt)):
-            queues.enqueue(store, made, pool.workers)
-            if planned.partial:
+        if starts or preempt:
+            attempts = [attempt for attempt, _ in starts]
+            jobs = queues.jobs_rider(store, attempts, pool.workers)
+            made = ops.dispatch(store.carrying(jobs), round_id, starts, preempt)
+            if len(made) < len(attempts):
+                queues.withdraw(store, [attempt for attempt in attempts if attempt not in made], pool.workers)
+            if made and planned.partial:
                 store.with_retry(lambda: store.wake("dispatcher"))
         return bool(pool.runs)
 

@@ -1,10 +1,11 @@
-"""What a worker keeps for the runs that it serves: fork servers, reusable processes, and its refusals."""
+"""What a worker keeps for the runs that it serves: fork servers, spare and reusable processes, and its refusals."""
 
 import asyncio
 import logging
 import os
 import socket
 import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tunequeue.policy.outcomes import Ending
 from tunequeue.worker.config import Config
 from tunequeue.worker.host import keep_scratch
 from tunequeue.worker.limits import LOAD_SECONDS
+from tunequeue.worker.spares import Slot, Spares
 
 log = logging.getLogger("tunequeue")
 
@@ -34,7 +36,7 @@ class Runs:
     def __init__(self, url: str, config: Config, scratch: Path, early: Launch | None) -> None:
         self._url, self._config, self._scratch, self._early = url, config, scratch, early
         self._servers: dict[str, ForkServerHandle] = {}
-        self._living: list[ForkServerHandle] = []  # also those that are closing
+        self._living: dict[ForkServerHandle, Spares] = {}  # also those that are closing
         self._kept: dict[TrialProcess, _Kept] = {}
         self._leaving: dict[TrialProcess, _Kept] = {}
         self._declined: dict[str, tuple[Decline, float]] = {}
@@ -65,8 +67,15 @@ class Runs:
                 self._url, run, str(scratch), host, os.getcwd(), gpus, config.name or host, config.address
             )
             self._servers[run.id] = ForkServerHandle(self._launch(run), spec, self._pids)
-            self._living.append(self._servers[run.id])
+            self._living[self._servers[run.id]] = Spares(self._servers[run.id])
         return self._servers[run.id]
+
+    def spares(self, server: ForkServerHandle) -> Spares:
+        return self._living[server]
+
+    def dismiss_spares(self) -> None:
+        for spares in self._living.values():
+            spares.dismiss()
 
     def _launch(self, run: RunRecord) -> Launch:
         early, self._early = self._early, None
@@ -125,7 +134,8 @@ class Runs:
             self._leaving[process] = kept._replace(since=time.monotonic())
             process.channel.close()
 
-    def tidy(self, live_runs: set[str], in_use: set[str]) -> None:
+    def tidy(self, live_runs: set[str], in_use: Mapping[str, Collection[Slot]]) -> None:
+        """Let go of what is no longer needed. `in_use` has the slots of each run that has attempts here."""
         now = time.monotonic()
         for process, kept in list(self._kept.items()):
             if kept.attempt.run not in live_runs or now - kept.since > _KEEP_SECONDS:
@@ -134,17 +144,19 @@ class Runs:
         for process, kept in self._leaving.items():
             if now - kept.since > _EXIT_SECONDS:
                 process.kill()
-        busy = in_use | {kept.attempt.run for kept in self._leaving.values()}
+        busy = in_use.keys() | {kept.attempt.run for kept in self._leaving.values()}
         for run in [run for run in self._servers if run not in busy and (run not in live_runs or run in self.declined)]:
             self._servers.pop(run).close()
         for run in (self._false_starts.keys() | self._declined.keys()) - live_runs:
             self._false_starts.pop(run, None)
             self._declined.pop(run, None)
-        self._living = [server for server in self._living if not server.gone.is_set()]
+        self._living = {server: spares for server, spares in self._living.items() if not server.gone.is_set()}
+        for server, spares in self._living.items():
+            spares.tidy(in_use.get(server.spec.run.id, ()))
 
     async def close(self) -> None:
         if self._early:
             self._early.discard()
         while self._living:
-            self.tidy(set(), set())
+            self.tidy(set(), {})
             await asyncio.sleep(0.005)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import signal
 import threading
@@ -17,11 +18,11 @@ from tunequeue.forkserver import protocol
 from tunequeue.forkserver.handle import ForkServerHandle, TrialProcess, describe_exit
 from tunequeue.model import Attempt, Doubt, Outputs, PoolSnapshot, RunRecord, Track, Usage, Worker
 from tunequeue.policy import doubts, fit
-from tunequeue.policy.demand import serves
+from tunequeue.policy.demand import serves, starts_left
 from tunequeue.policy.devices import gpu_names
 from tunequeue.policy.error_texts import headline, trips_on_uuid
 from tunequeue.policy.outcomes import Circumstances, Ending, Verdict, judge
-from tunequeue.store import logs, ops
+from tunequeue.store import ops
 from tunequeue.store.outputs import Result, wants_copy
 from tunequeue.util import processes
 from tunequeue.util.text import duration, plain, storable
@@ -29,12 +30,15 @@ from tunequeue.worker import blame, files, watchdog
 from tunequeue.worker.collector import Collector
 from tunequeue.worker.gpu.monitor import GpuMonitor
 from tunequeue.worker.limits import Limits
+from tunequeue.worker.output import Output
+from tunequeue.worker.postponed import PostponedWrites
 from tunequeue.worker.runs import Runs
+from tunequeue.worker.spares import Slot, Spares
 
 T = TypeVar("T")
 log = logging.getLogger("tunequeue")
 
-_LOG_SECONDS = 0.5
+_LOOK_SECONDS = 0.5
 _EXIT_SECONDS = 60  # for exit hooks, such as a tracker's upload
 _DEATH_SECONDS = 20  # after a kill; beyond it, the fork server is no longer doing its job
 _STACK_SECONDS = 1
@@ -81,6 +85,10 @@ class AttemptSupervisor:
         self._daemon, self._predecessors = daemon, predecessors
         self._server: ForkServerHandle | None = None
         self._process: TrialProcess | None = None
+        self.slot: Slot | None = None
+        self._spares: Spares | None = None
+        self._refill: Callable[[int, int], None] | None = None
+        self._was_spare, self._starts_left = False, 0
         self._ending: Ending | None = None
         self._stays = False
         self._deadline = self._began = self._assigned = float("inf")
@@ -90,7 +98,9 @@ class AttemptSupervisor:
         self._overdue = ""
         self._track, self._reports = daemon.record.tracks.setdefault(run.id, Track()), 0
         self._outputs: Outputs | None = None
-        self._sending: asyncio.Task[None] | None = None
+        self._noting: asyncio.Task[None] | None = None
+        self.output = Output(run.study, attempt)
+        self._postponed = PostponedWrites(daemon.call, run.study, attempt, self._listen)
         self.task = asyncio.create_task(self._execute())
 
     def pids(self) -> set[int]:
@@ -104,6 +114,7 @@ class AttemptSupervisor:
             self.end(self._own_fault(error))
 
     def _update(self, attempt: Attempt | None, pool: PoolSnapshot) -> None:
+        self._starts_left = starts_left(self.run, pool)
         if attempt is None or attempt.revoked:
             self.disowned = True
             self.end(Ending("interrupted", "it no longer owns its trial"))
@@ -226,24 +237,45 @@ class AttemptSupervisor:
         if self._ending:
             return daemon.runs.keep(process, attempt) if process else None
 
-        self._process = process or server.fork(all_names)
-        self._process.on_message = self._on_message
-        self._process.printed.mark = f"[rank {attempt.index}] ".encode() if attempt.rank else b""
-        self.usage.loading, self._assigned = "starting", time.monotonic()
         limited = attempt.cards and attempt.share < 1 and self.run.gpus != "auto"
         fraction = daemon.gpus.memory_fraction(attempt.cards[0], attempt.share) if limited else 1
         spec, cards = msgspec.structs.replace(server.spec, run=self.run), list(map(daemon.gpus.card, attempt.cards))
-        self._process.channel.send(protocol.Assignment(spec, attempt, fraction, cards, self._gpu_names))
+        spares = self._spares = daemon.runs.spares(server)
+        assignment = protocol.Assignment(spec, attempt, fraction, cards, self._gpu_names, measure=spares.wants_measure)
+        self.slot, self._refill = Slot.of(assignment), functools.partial(spares.refill, assignment, all_names)
+        spare = None if process else spares.take(self.slot)
+        process = self._process = process or spare or server.fork(all_names)
+        self._was_spare, self.output.buffer, process.on_message = bool(spare), process.printed, self._on_message
+        self.usage.loading, self._assigned = process.loading, time.monotonic()
+        process.assign(assignment)
         return None
+
+    def _make_spares(self) -> None:
+        daemon = self._daemon
+        if self._refill and not (daemon.limits.current or daemon.record.leaving):
+            alike = [other for other in daemon.living() if (other.run.id, other.slot) == (self.run.id, self.slot)]
+            with contextlib.suppress(OSError):  # out of descriptors, which trials need more
+                self._refill(len(alike), self._starts_left)
+
+    def _listen(self) -> None:
+        if self._process:
+            self._process.channel.drain()
 
     def _on_message(self, message: protocol.Message) -> None:
         match message:
             case protocol.Loading(what):
                 self.usage.loading = what
+            case protocol.Loaded() | protocol.NotAhead() if self._spares and self._process:
+                self._spares.hear(self._process, message)
+                if self._was_spare and isinstance(message, protocol.NotAhead):
+                    self.end(Ending("interrupted", "its spare process could not be used"))
             case protocol.Claimed(number, spent, outputs):
                 self._outputs = outputs
                 self.attempt.number, self._began, self._has_claimed = number, time.monotonic(), True
                 self._watchdog.begin_trial(spent)
+                self._make_spares()
+            case protocol.Postponed() | protocol.Drawing():
+                self._postponed.hear(message)
             case protocol.Reported(reports):
                 self._reports, self._track.reports = reports, max(self._track.reports, reports)
                 self._watchdog.reported()
@@ -251,8 +283,10 @@ class AttemptSupervisor:
                 self.usage.doing, self.usage.holds_run = reason, holds_run
                 self._daemon.request_heartbeat()
             case protocol.Ended(ending, stays, late_imports) if not self._ending:
-                if self._server:
-                    self._server.note_late_imports(late_imports)
+                has_new_imports = bool(self._server and self._server.note_late_imports(late_imports))
+                if self._spares and self._has_claimed:
+                    self._spares.trial_ended(time.monotonic() - self._began, has_new_imports)
+                    self._make_spares()  # it may have been shorter than they were planned for
                 self._ending, self._stays = ending, stays
                 self._deadline = time.monotonic() + _EXIT_SECONDS
                 self._woken.set()
@@ -260,7 +294,7 @@ class AttemptSupervisor:
     async def _watch(self, process: TrialProcess) -> None:
         killed = False
         while not (process.gone.is_set() or self._stays):
-            await self._unless_ended(process.gone.wait(), _LOG_SECONDS)
+            await self._unless_ended(process.gone.wait(), _LOOK_SECONDS)
             if self._overdue and not self._ending:
                 self.end(Ending("timeout", self._overdue, await self._stack(process)))
             if time.monotonic() > self._deadline:
@@ -269,24 +303,24 @@ class AttemptSupervisor:
                 process.kill()
                 killed, self._deadline = True, time.monotonic() + _DEATH_SECONDS
             if not (process.gone.is_set() or self._stays):
-                self._background(process)
+                self._background()
         process.output.drain()
         process.printed.add(b"")
         self.over.set()
-        if self._sending:
-            await self._sending
-        await self._report_progress(process)
+        await self._postponed.settle()
+        await self.output.send_rest(self._daemon.call)
+        if self._noting:
+            await self._noting
+        await self._note_trouble()
         if self._stays:
             self._daemon.runs.keep(process, self.attempt)
 
-    def _background(self, process: TrialProcess) -> None:
+    def _background(self) -> None:
         """Redis may be away, and the process must be watched all the same."""
-        if self._sending is None or self._sending.done():
-            self._sending = asyncio.create_task(self._report_progress(process))
+        if self._noting is None or self._noting.done():
+            self._noting = asyncio.create_task(self._note_trouble())
 
-    async def _report_progress(self, process: TrialProcess) -> None:
-        if self.attempt.number is not None and (piece := process.printed.take()):
-            await self._daemon.call(logs.append, self.run.study, self.attempt, piece)
+    async def _note_trouble(self) -> None:
         if self.usage.loading and not self._ending and time.monotonic() - self._assigned > _SLOW_LOAD_SECONDS:
             took = (
                 f"A process on {self._daemon.record.name} has taken {duration(_SLOW_LOAD_SECONDS)} to get to its trial"
@@ -374,6 +408,7 @@ class AttemptSupervisor:
     def _note_shortage(self, ending: Ending) -> None:
         daemon, gang = self._daemon, self.attempt.rank and self.attempt.rank.gang
         others = [o for o in daemon.living() if not (gang and o.attempt.rank and o.attempt.rank.gang == gang)]
+        daemon.runs.dismiss_spares()
         self._had_host = not (others or self.usage.loading)
         cause = ending.message.rpartition("\n")[2][-200:]
         is_new = self.run.id not in daemon.limits.current
@@ -418,6 +453,8 @@ class AttemptSupervisor:
         if self._process and (reason := self._process.server.fresh_because):
             where = self._daemon.record.name
             await self._note("fresh", f"Trials on {where} start from fresh interpreters, which is slower: {reason}.")
+        if self._spares and self._spares.note:
+            await self._note("spares", self._spares.note)
 
     async def _note(self, topic: str, text: str) -> None:
         if topic not in self.run.notes:

@@ -1,29 +1,40 @@
 -- What trials leave behind: logs and checkpoints.
 
--- raw[1] follows on from what was sent before; then `skipped` bytes were dropped; then comes raw[2].
-function ops.append_log(args, raw)
-  local attempt = peek(KEY.attempts, args.attempt)
-  if not attempt or attempt.number ~= args.number or (attempt.revoked or 'finished') ~= 'finished' then
-    return refused('fenced')
+-- `first` follows on from what was sent before; then `skipped` bytes were dropped; then comes `last`.
+local function append_piece(piece, first, last, head_bytes, tail_bytes)
+  local attempt = peek(KEY.attempts, piece.attempt)
+  if not attempt or attempt.number ~= piece.number or (attempt.revoked or 'finished') ~= 'finished' then return end
+  local key, new = trial_key(piece.study, piece.number, 'log'), trial_key(piece.study, piece.number, 'log:new')
+  local latest = attempt.rank and 'piece-' .. attempt.rank.index or 'piece'
+  if call('HGET', key, latest) == piece.name then return end
+  if piece.skipped == 0 and call('STRLEN', new) + #first + #last <= tail_bytes then
+    call('APPEND', new, first .. last)
+  else
+    first = (call('GET', new) or '') .. first
+    local room = head_bytes - call('HSTRLEN', key, 'head')
+    if room > 0 then call('HSET', key, 'head', (call('HGET', key, 'head') or '') .. string.sub(first, 1, room)) end
+    local tail = piece.skipped > 0 and '' or (call('HGET', key, 'tail') or '') .. string.sub(first, room + 1)
+    call('HSET', key, 'tail', string.sub(tail .. last, -tail_bytes))
+    call('DEL', new)
   end
-  local key = trial_key(args.study, args.number, 'log')
-  local piece = attempt.rank and 'piece-' .. attempt.rank.index or 'piece'
-  local log = call('HMGET', key, 'head', 'tail', 'size', piece)
-  if log[4] == args.piece then return {} end
-  local head, tail = log[1] or '', log[2] or ''
-  local room = args.head_bytes - #head
-  head, tail = head .. string.sub(raw[1], 1, room), tail .. string.sub(raw[1], room + 1)
-  tail = string.sub((args.skipped > 0 and '' or tail) .. raw[2], -args.tail_bytes)
-  local size = tonumber(log[3] or 0) + #raw[1] + args.skipped + #raw[2]
-  call('HSET', key, 'head', head, 'tail', tail, 'size', size, piece, args.piece)
+  call('HSET', key, latest, piece.name, 'size', tonumber(call('HGET', key, 'size') or 0) + piece.size)
+end
+
+function ops.append_logs(args, raw)
+  for i, piece in ipairs(args.pieces) do
+    append_piece(piece, raw[2 * i - 1], raw[2 * i], args.head_bytes, args.tail_bytes)
+  end
   return {}
 end
 
+-- Returns the size, and of the head, the tail and the new output what lies after `offset`.
 function ops.read_log(args)
-  local key = trial_key(args.study, args.number, 'log')
+  local key, new = trial_key(args.study, args.number, 'log'), trial_key(args.study, args.number, 'log:new')
   local size = tonumber(call('HGET', key, 'size') or 0)
-  if size <= args.offset then return {size = size}, {'', ''} end
-  return {size = size}, call('HMGET', key, 'head', 'tail')
+  local unread = size - args.offset
+  if unread <= 0 then return {size = size}, {'', '', ''} end
+  if unread <= call('STRLEN', new) then return {size = size}, {'', '', call('GETRANGE', new, -unread, -1)} end
+  return {size = size}, {call('HGET', key, 'head') or '', call('HGET', key, 'tail') or '', call('GET', new) or ''}
 end
 
 function ops.blob(args)

@@ -22,14 +22,15 @@ local KEY = {
 
 local STUDY_PARTS = {
   'about',        -- hash: name, first_name, signs, uid, keep, and the counts trials, finished, complete
-  'journal',      -- list of Optuna journal entries
+  'journal',      -- list of Optuna journal entries, which store/studies.py reads directly
   'open',         -- hash: number -> TrialRecord, for each unfinished trial
   'scheduled',    -- hash: number -> TrialRecord, for each finished trial that had a scheduler
   'waiting',      -- sorted set of the numbers of WAITING trials
   'lent',         -- hash: "STUDY:NUMBER" of a trial -> the number of the one here that is its source
   'replaced',     -- set of the numbers of failed trials that were queued again
   'samplers',     -- sorted set of origins, by their last use. Each has a hash `sampler:ORIGIN` (version, state,
-  'pruners',      --   code_id, code, holder, expires), and a list `sampler:ORIGIN:free` that wakes its waiters
+  'pruners',      --   code_id, code, holder, attempt, expires), its waiters in a sorted set `sampler:ORIGIN:queue`,
+                  --   and for a moment a list `sampler:ORIGIN:for:HOLDER`, which wakes the one that is next
   'checkpoints',  -- hash: number -> Checkpoint
   'blobs',        -- hash: name -> bytes
   'traces',       -- hash: number -> Trace, for each trial that has begun
@@ -41,7 +42,8 @@ local STUDY_PARTS = {
   'runs',         -- hash: id -> RunRecord, once it has ended
 }
 local TRIAL_PARTS = {
-  'log',          -- hash: head, tail, size, writer, piece
+  'log',          -- hash: head, tail, size, piece
+  'log:new',      -- the output that follows those, until there is enough of it to be worth rewriting them
   'failure',      -- hash: args, error, while its failure is in doubt
   'curves',       -- hash: "step:metric" -> value
 }

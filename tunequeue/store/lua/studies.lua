@@ -1,7 +1,5 @@
 -- Studies and their journals.
 
-local FEW_ENTRIES = 50
-
 function ops.ping() return {} end
 
 -- Fails, as a trial's write would, when Redis or its disk is full.
@@ -122,28 +120,20 @@ local function append(study, note, entry)
   end
 end
 
--- Appends the entries that are not there yet. Returns the journal's length, and what the caller has not read if that
--- is little. More costs Redis far less outside a script, where its bytes are not hashed.
-function ops.journal(args, entries)
+-- Appends the entries that are not there yet. A lock that is released with them goes even if they are refused.
+function ops.journal(args, raw)
   local study, journal = args.study, study_key(args.study, 'journal')
+  if args.release then ops.release_shared(args.release, {table.remove(raw)}) end
   if not about(study, 'name') then return refused('no_study') end
   if not journal_reaches(study, args.read, args.digest) then return refused('rewound') end
-  local reply = {length = call('LLEN', journal)}
-  if #entries > 0 then
-    if args.attempt and not owner(args.attempt, args.number) then return refused('fenced') end
-    local unread = reply.length - args.read
-    for i, entry in ipairs(entries) do
-      local present = unread > 0 and call('LPOS', journal, entry, 'RANK', -1, 'MAXLEN', call('LLEN', journal) - args.read)
-      if not present then reply.rejected = append(study, args.notes[i], entry) end
-      if reply.rejected then break end
-    end
-    reply.length = call('LLEN', journal)
+  if #raw > 0 and args.attempt and not owner(args.attempt, args.number) then return refused('fenced') end
+  local has_unread, rejected = call('LLEN', journal) > args.read, nil
+  for i, entry in ipairs(raw) do
+    local present = has_unread and call('LPOS', journal, entry, 'RANK', -1, 'MAXLEN', call('LLEN', journal) - args.read)
+    if not present then rejected = append(study, args.notes[i], entry) end
+    if rejected then break end
   end
-  if reply.length - args.read > FEW_ENTRIES then
-    reply.key = journal
-    return reply
-  end
-  return reply, call('LRANGE', journal, args.read, -1)
+  return {length = call('LLEN', journal), rejected = rejected}
 end
 
 function ops.curves(args)
