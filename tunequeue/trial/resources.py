@@ -12,10 +12,15 @@ from typing import Any
 import threadpoolctl
 
 from tunequeue.forkserver.protocol import THREAD_VARIABLES, Assignment
-from tunequeue.model import Attempt
+from tunequeue.model import Attempt, RunRecord
 from tunequeue.sweep import boot
-from tunequeue.sweep.boot import gpus
+from tunequeue.sweep.boot import gpus, threads
+from tunequeue.trial import context
 
+# Read when joblib, Rust's rayon and Polars first need a pool. Not NUMBA_NUM_THREADS, above which numba refuses
+# set_num_threads, nor PYTHON_CPU_COUNT, by which a DataLoader would get other workers and so other random numbers.
+_POOL_VARIABLES = ("LOKY_MAX_CPU_COUNT", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS")
+_NUMEXPR_VARIABLES = ("NUMEXPR_NUM_THREADS", "NUMEXPR_MAX_THREADS")  # without them it follows OMP_NUM_THREADS
 _JAX_LIMITS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # it refuses to start if both are set
 _CONTEXT_MIB = 500  # what CUDA itself holds beside torch's allocator, roughly
 _PROBE_SECONDS = 30
@@ -46,18 +51,41 @@ def _guard_gpus(note: Callable[[str, str], None]) -> None:
 
 def confine(assignment: Assignment) -> None:
     """Hold this process to the attempt's threads, and JAX to its share of memory."""
-    attempt, chosen = assignment.attempt, assignment.spec.run.env
-    for name in THREAD_VARIABLES:
-        os.environ[name] = chosen.get(name, str(attempt.threads))
-    threads = os.environ["OMP_NUM_THREADS"]
-    threads = threads if threads.isdecimal() and int(threads) else str(attempt.threads)
-    if threads != "1" or assignment.spec.run.reuse_process:
-        thread_pools().limit(limits=int(threads))
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(int(threads))
+    run, chosen = assignment.spec.run, assignment.spec.run.env
+    _confine_threads(assignment.attempt.threads, run)
     if assignment.memory_fraction < 1 and chosen.keys().isdisjoint(_JAX_LIMITS):
         name = next((name for name in _JAX_LIMITS if name in os.environ), _JAX_LIMITS[0])
         os.environ[name] = f"{assignment.memory_fraction:.3f}"
+
+
+def _confine_threads(share: int, run: RunRecord) -> None:
+    """Set the variables that libraries read, and tell those libraries that the fork server has imported already."""
+    ours = threads.given()  # for an earlier attempt of this process
+    unset = [name for name in _POOL_VARIABLES if name in ours or name not in os.environ]
+    threads.give([name for name in (*THREAD_VARIABLES, *unset) if name not in run.env], share)
+    os.environ.update({name: run.env[name] for name in THREAD_VARIABLES if name in run.env})
+    _watch_joblib(advises=not run.reuse_process and run.n_trials != 1)
+    chosen = os.environ["OMP_NUM_THREADS"]
+    count = int(chosen) if chosen.isdecimal() and int(chosen) else share
+    if count > 1 or run.reuse_process:
+        thread_pools().limit(limits=count)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(count)
+        if (numexpr := sys.modules.get("numexpr")) and os.environ.keys().isdisjoint(_NUMEXPR_VARIABLES):
+            numexpr.set_num_threads(min(count, numexpr.MAX_THREADS))
+
+
+@functools.cache
+def _watch_joblib(advises: bool) -> None:
+    @functools.cache  # once, though joblib asks at each call
+    def advise(processes: int) -> None:
+        context.note(
+            "joblib",
+            f"joblib starts {processes} processes anew in each trial, and they import your libraries again. "
+            "If your trials take only seconds, give reuse_process=True, which keeps them from trial to trial.",
+        )
+
+    threads.install(None, advise if advises else None)
 
 
 def device(attempt: Attempt) -> str:

@@ -24,6 +24,7 @@ VARIABLE = "TUNEQUEUE_BOOT"
 ASIDE = "TUNEQUEUE_ASIDE"  # set for a rerun or a repeat of `confirm`, whose number is another trial's in the search
 WRITTEN = "TUNEQUEUE_WRITTEN"  # names the file that lists the frozen files which this attempt has written
 GPUS = "TUNEQUEUE_GPUS"  # what the trial was given, as gpus.py describes it
+THREADS = "TUNEQUEUE_THREADS"  # the variables that hold the trial to its cores, as threads.py records them
 SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 _MARSHAL_VERSION = 4  # which every Python since 3.4 reads, with no import
 
@@ -59,6 +60,8 @@ def start() -> None:
     follow_environment()
     if GPUS in os.environ:
         hooks["gpus"] = None
+    if THREADS in os.environ:
+        hooks["threads"] = None
     for name, settings in hooks.items():
         _guarded(name, _install, name, settings)
 
