@@ -1,5 +1,7 @@
 """A dummy trial in the fork server, so that no fork has to do what libraries do on their first use."""
 
+import sys
+
 import msgspec
 import optuna
 
@@ -26,3 +28,5 @@ def warm_up() -> None:
         entries.decode_distribution(entries.encode_distribution(trial.distributions["x"]))
         replayed.apply(entries.decode(entries.encode(entries.Op.CREATE_TRIAL, datetime_start="2000-01-01T00:00Z")))
         msgspec.json.decode(msgspec.json.encode(ops.Claim(TrialRecord(number=0, state="running"))), type=ops.Claim)
+    if validation := sys.modules.get("sklearn.utils.validation"):
+        validation.check_array([[0.0]])  # the first call looks through every installed package for plug-ins
