@@ -65,6 +65,8 @@ def _confine_threads(share: int, run: RunRecord) -> None:
     threads.give([name for name in (*THREAD_VARIABLES, *unset) if name not in run.env], share)
     os.environ.update({name: run.env[name] for name in THREAD_VARIABLES if name in run.env})
     _watch_joblib(advises=not run.reuse_process and run.n_trials != 1)
+    if reload_polars := getattr(getattr(sys.modules.get("polars"), "Config", None), "reload_env_vars", None):
+        reload_polars()  # the versions that have this read their variables on import
     chosen = os.environ["OMP_NUM_THREADS"]
     count = int(chosen) if chosen.isdecimal() and int(chosen) else share
     if count > 1 or run.reuse_process:
