@@ -1,8 +1,10 @@
 """How long a slot stands idle while a trial goes on from a large checkpoint, beside `torch.load` of the same tensors.
 
-Members of a PBT population take turns in one slot. The gap runs from the moment that one leaves its objective to the
-moment that the next has its tensors, less the time that it takes to build a framework's model. Each resumed trial then
-times `torch.load` too, so that a change in the machine's load meets both. All files are in the page cache.
+Members of a PBT population take turns in one slot, and go on from their own checkpoints or from another's. A resume
+runs from the attempt's dispatch to the moment that its objective has the tensors, less the time that it takes to build
+a framework's model. The gap adds what comes before: the last trial's way out, from the moment that it left its
+objective. Each resumed trial then times `torch.load` too, so that a change in the machine's load meets both. All files
+are in the page cache.
 """
 
 import argparse
@@ -21,7 +23,9 @@ from servers import pool
 from targets import Target, number, table, verdicts
 
 import tunequeue
+from tunequeue.store import ops
 
+ORIGINS = ("its own", "another's")
 TENSORS = {"few tensors": 10, "many tensors": 5000, "arrays": 10, "file": 10, "folder": 10}
 FRAMEWORKS = ("lightning", "keras", "transformers")
 
@@ -53,14 +57,9 @@ def save(way, state):
     if way in ("file", "folder"):
         (folder := tunequeue.current().directory / "checkpoint").mkdir(exist_ok=True)
         torch.save(state, folder / "state.pt")
-    note("saving")
-    try:
-        if way in ("file", "folder"):
-            tunequeue.save_checkpoint(path=folder if way == "folder" else folder / "state.pt")
-        else:
-            tunequeue.save_checkpoint(state)
-    finally:
-        note("saved")
+        tunequeue.save_checkpoint(path=folder if way == "folder" else folder / "state.pt")
+    else:
+        tunequeue.save_checkpoint(state)
 
 
 def by_hand(trial, way, megabytes, steps):
@@ -115,14 +114,12 @@ def with_keras(trial, megabytes, steps):
     import tunequeue.keras
 
     with timed("building"):
-        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-        model.layers[0]._tracker.unlock()
-        for _ in range(10):
-            model.layers[0].add_weight(shape=(megabytes * 25_000,), initializer="ones", trainable=False)
+        bulk = keras.layers.Embedding(megabytes * 2500, 100, embeddings_initializer="ones", trainable=False)
+        model = keras.Sequential([keras.Input(()), bulk, keras.layers.Dense(1)])
         model.compile("sgd", "mse")
     after = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: ready(trial))
     callbacks = [tunequeue.keras.Callback(trial, "loss"), after]
-    model.fit(torch.ones(1, 1), torch.ones(1, 1), epochs=steps, callbacks=callbacks, verbose=0)
+    model.fit(torch.ones(1), torch.ones(1, 1), epochs=steps, callbacks=callbacks, verbose=0)
 
 
 def with_transformers(trial, megabytes, steps):
@@ -138,7 +135,7 @@ def with_transformers(trial, megabytes, steps):
         each_epoch = {"logging_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 1}
         args = transformers.TrainingArguments(num_train_epochs=steps, use_cpu=True, disable_tqdm=True, **each_epoch)
         callbacks = [tunequeue.transformers.Callback(trial, "loss"), After()]
-        trainer = transformers.Trainer(Model(megabytes), args, train_dataset=[{"x": 1.0}], callbacks=callbacks)
+        trainer = transformers.Trainer(Model(megabytes), args, train_dataset=[trial.params], callbacks=callbacks)
     trainer.train()
 
 
@@ -147,6 +144,8 @@ def ready(trial):
     is_first = tunequeue.current().attempt == 1
     origin = "its own" if not is_first else "another's" if "tunequeue:parent" in trial.user_attrs else None
     note("ready", origin=origin)
+    seen = ops.snapshot(trial.study._store)
+    note("dispatched", then=seen.real_time - (seen.now - seen.attempts[0].started))
     if origin:
         with timed("torch.load"):
             _kept = torch.load("reference.pt")  # freeing it is no part of the load
@@ -156,7 +155,6 @@ def measure(way, megabytes, steps):
     """The seconds of each kind of event."""
 
     def objective(trial):
-        note("start")
         try:
             trial.suggest_float("x", 0, 1)
             if way in FRAMEWORKS:
@@ -173,17 +171,14 @@ def measure(way, megabytes, steps):
         scheduler = tunequeue.PBT(population=3, interval=1, max_steps=steps, quantile=0.34)
         tunequeue.create_study(storage=url).optimize(objective, scheduler=scheduler, keep_checkpoints=0)
         events = [json.loads(line) for line in Path("events").read_text().splitlines()]
-    seconds, last = collections.defaultdict(list), {}
+    seconds, last = collections.defaultdict(list), {"building": {"seconds": 0}}
     for event in events:
         last[event["what"]] = event
-        if event["what"] == "ready" and event["origin"]:
-            building = last.get("building", {}).get("seconds", 0)
-            seconds[event["origin"]].append(event["at"] - last["end"]["at"] - building)
-            seconds["start"].append(last["start"]["at"] - last["end"]["at"])
-        elif event["what"] == "torch.load":
+        if event["what"] == "torch.load":
+            had_tensors = last["ready"]["at"] - last["building"]["seconds"]
             seconds["torch.load"].append(event["seconds"])
-        elif event["what"] == "saved":
-            seconds["save"].append(event["at"] - last["saving"]["at"])
+            seconds[last["ready"]["origin"]].append(had_tensors - last["dispatched"]["then"])
+            seconds["gap"].append(had_tensors - last["end"]["at"])
     return {what: statistics.median(taken) for what, taken in seconds.items()}
 
 
@@ -194,20 +189,14 @@ def main():
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
     found = {way: measure(way, options.megabytes, options.steps) for way in options.ways}
-    columns = ("torch.load", "its own", "another's", "start", "save")
-    header = [
-        "Median seconds",
-        "torch.load",
-        "Gap, own checkpoint",
-        "Gap, another's",
-        "Of that, to start",
-        "Save and pause",
-    ]
-    print(table(header, [[way, *(number(seconds.get(what)) for what in columns)] for way, seconds in found.items()]))
+    header = ["Median seconds", "torch.load", "Resume from its own", "From another's", "The whole gap"]
+    columns = ("torch.load", *ORIGINS, "gap")
+    print(table(header, [[way, *(number(seconds[what]) for what in columns)] for way, seconds in found.items()]))
+    names = {"its own": "resume from its own", "another's": "resume from another's", "gap": "the whole gap"}
     targets = [
-        Target(f"{way}, from {origin}: gap over torch.load", seconds[origin] / seconds["torch.load"], "at most", 2)
+        Target(f"{way}: {name}, over torch.load", seconds[what] / seconds["torch.load"], "at most", 2)
         for way, seconds in found.items()
-        for origin in ("its own", "another's")
+        for what, name in names.items()
     ]
     print(verdicts(targets))
 

@@ -25,7 +25,7 @@ from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.policy.gangs import RankInfo
 from tunequeue.policy.outcomes import Ending
 from tunequeue.schedulers.hooks import Completed, Unfit, hooks_for
-from tunequeue.store import artifacts, checkpoints, ops
+from tunequeue.store import artifacts, ops
 from tunequeue.store.client import Refused
 from tunequeue.store.studies import Fence
 from tunequeue.trial import context, endings, resources
@@ -131,7 +131,6 @@ class TrialAttempt:
             optuna.Trial.report(self._trial, float(found.value), found.step)
         if record.source:
             self._saver.adopt(study_id, found)
-            checkpoints.collect(runtime.store, study_id)  # it may have been kept only for us
         else:
             self._saver.go_on_from(found)
         return True
