@@ -13,6 +13,7 @@ from typing import NoReturn
 from tunequeue.forkserver.outside import Outsiders
 from tunequeue.forkserver.protocol import Channel, Ended, Exited, Fork, Forked, ForkFailed, Loading, PrepareRun, Ready
 from tunequeue.forkserver.warm_up import warm_up
+from tunequeue.shipping import source
 from tunequeue.trial import context, endings, process, resources
 from tunequeue.trial.runtime import RunRuntime
 from tunequeue.util import processes
@@ -56,6 +57,7 @@ class _ForkServer:
         self._hazard = self._hazard or self._runtime.fork_hazard()
         resources.thread_pools.cache_clear()
         resources.thread_pools()
+        source.is_library("")  # which finds the libraries' folders, once for all trials
         self._runtime.keep_finalizers()
         self._channel.send(Ready(self._hazard))
 

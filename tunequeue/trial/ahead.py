@@ -9,11 +9,9 @@ import functools
 import os
 import stat
 import sys
-import tempfile
 import threading
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 from tunequeue.forkserver.protocol import Channel, NotAhead
@@ -34,8 +32,9 @@ _EFFECTS = {  # by Python's audit event
 _LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = {"stat", *_LISTINGS, *_EFFECTS}
 _KERNELS = ("/proc/", "/sys/", "/dev/null", "/dev/urandom")
+_PLUMBING = ("tunequeue.store.", "tunequeue.util.", "importlib._bootstrap_external", "_frozen_importlib_external")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
-_OOM_SCORE = Path("/proc/self/oom_score_adj")
+_OOM_SCORE = "/proc/self/oom_score_adj"
 _stat = os.stat
 
 
@@ -65,11 +64,11 @@ class Lookout:
         self._undo = contextlib.ExitStack()
         self._watching = True
         self._judging: set[int] = set()  # threads, whose own look at files is not the code's
-        tempfile.gettempdir()  # which tries the folder out, the first time
         with contextlib.suppress(OSError):  # if RAM runs out, the kernel should take a spare and not a trial
-            score = _OOM_SCORE.read_text()
-            _OOM_SCORE.write_text("1000")
-            self._undo.callback(_OOM_SCORE.write_text, score)
+            score = os.open(_OOM_SCORE, os.O_RDWR)
+            self._undo.callback(os.close, score)
+            self._undo.callback(os.pwrite, score, os.read(score, 16), 0)
+            os.pwrite(score, b"1000", 0)
         for name in ("stat", "lstat"):  # which raise no audit event
             self._undo.callback(setattr, os, name, getattr(os, name))
             setattr(os, name, self._noting(getattr(os, name)))
@@ -143,9 +142,9 @@ def _users_place() -> str:
     frame: types.FrameType | None = sys._getframe(2)
     while frame:
         file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
-        is_users = not (file.startswith("<frozen") or source.is_library(file))
-        if module.startswith("tunequeue.store.") or file.startswith("<frozen importlib._bootstrap_external"):
+        if module.startswith(_PLUMBING) or frame.f_code.co_name == "_get_default_tempdir":  # which leaves no file
             return ""
+        is_users = not (file.startswith("<frozen") or source.is_library(file))
         if is_users and not file.startswith("<"):
             return f"line {frame.f_lineno} of {os.path.basename(file)}"
         if frame.f_code.co_name == "<module>" and not is_users:

@@ -18,14 +18,14 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tunequeue.errors import Preempted, Unavailable
 from tunequeue.forkserver.protocol import Assignment, Channel, Claimed, Drawing, Postponed, Reported, Waiting
-from tunequeue.model import Attempt, Outputs, Release, TrialRecord, Write
+from tunequeue.model import Attempt, Release, TrialRecord, Write
 from tunequeue.optuna_ext import advice, exhaustion, private
 from tunequeue.optuna_ext.in_trial import RunningTrial, TrialStudy
 from tunequeue.optuna_ext.replay import TRIALS_PER_STUDY
 from tunequeue.policy.gangs import RankInfo
 from tunequeue.policy.outcomes import Ending
 from tunequeue.schedulers.hooks import Completed, Unfit, hooks_for
-from tunequeue.store import artifacts, ops
+from tunequeue.store import ops
 from tunequeue.store.client import Refused
 from tunequeue.store.studies import Fence
 from tunequeue.trial import context, endings, resources
@@ -76,10 +76,10 @@ class TrialAttempt:
         runtime, study, attempt = self._runtime, self._study, self._attempt
         private.forget_cached_trials(study)
         study._refresh(self._run_now)
+        outputs = runtime.outputs_root()
+        outputs.path = storable(outputs.path)
         with study._lock_for_hooks(), runtime.journal.reading_once():
             shortage = exhaustion.shortage(study) if attempt.number is None else None
-            shared_folder = runtime.run.folder if artifacts.find_folder(runtime.run.folder) else None
-            outputs = Outputs(runtime.spec.host, storable(str(runtime.outputs_root())), shared_folder)
             terms = os.urandom(6).hex(), outputs, not shortage, self._roster
             claim = runtime.journal.reading_along(lambda store: ops.claim(store, attempt, *terms))
             if claim is None:

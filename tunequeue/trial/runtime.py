@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from tunequeue.errors import ShippingError, Unavailable
 from tunequeue.forkserver.protocol import PrepareRun
-from tunequeue.model import Attempt
+from tunequeue.model import Attempt, Outputs
 from tunequeue.optuna_ext.in_trial import TrialStorage, TrialStudy
 from tunequeue.shipping import settings, source
 from tunequeue.shipping.frozen import FrozenSource
@@ -44,6 +44,7 @@ class RunRuntime:
         self.store = Store(spec.url)
         self.run = copies.run_now(spec.run, ops.home(self.store))
         self.study = catalog.by_id(self.store, self.run.study)
+        self._folder_name = self.study.folder
         self.storage = TrialStorage(self.store, self.study)
         self.journal = self.storage._journal(self.run.study)
         self.data: Any = None
@@ -270,12 +271,14 @@ class RunRuntime:
     def attempt_scratch(self, attempt: Attempt) -> Path:
         return self.scratch / f"attempt-{attempt.id}"
 
-    def outputs_root(self) -> Path:
-        root = artifacts.find_folder(self.run.folder) or Path(self.spec.home) / artifacts.FOLDER_NAME
-        return root / "outputs" / self.study.folder
+    def outputs_root(self) -> Outputs:
+        """Where the folders of the study's trials lie on this host."""
+        shared = artifacts.find_folder(self.run.folder)
+        root = (shared or Path(self.spec.home) / artifacts.FOLDER_NAME) / "outputs" / self._folder_name
+        return Outputs(self.spec.host, str(root), self.run.folder if shared else None)
 
     def outputs(self, number: int) -> Path:
-        path = self.outputs_root() / str(number)
+        path = Path(self.outputs_root().path, str(number))
         path.mkdir(parents=True, exist_ok=True)
         return path
 

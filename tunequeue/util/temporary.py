@@ -19,7 +19,8 @@ class NameTaken(PermissionError):
 
 def make_private(folder: Path) -> None:
     """Make it, or make it again. Once it has been deleted, anyone may have taken its name."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not os.path.lexists(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & stat.S_IWOTH or not stat.S_ISDIR(status.st_mode):
         raise NameTaken(f"{folder} is not private to this user")
@@ -106,7 +107,7 @@ class Backup:
 
 def _changed_at(path: Path) -> int | None:
     try:
-        return path.stat().st_mtime_ns
+        return posix.stat(path).st_mtime_ns
     except OSError:
         return None
 
