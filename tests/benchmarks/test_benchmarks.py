@@ -4,8 +4,11 @@ import json
 import re
 import sys
 
+import distance
+import gaps
 import growth
 import pytest
+import round_trips
 import slow_sampler
 import trackers
 from compare import report as comparison
@@ -86,3 +89,15 @@ def test_a_trackers_call_is_timed_alone_and_in_a_sweep(lab):
     alone, swept, _ = trackers.measure(lab.project, "nni", 20, 0)
     assert min(alone, swept) > 0
     assert len(lab.cli_json("trials", "nni-0", "--history", local=True)) == 20
+
+
+def test_gaps_are_as_long_as_the_import_without_spares():
+    project = gaps.PROJECTS["waits"].format(seconds=0.2)
+    between, spares = gaps.gaps(project, 0, 3, warm=False)
+    assert len(between) == 2 and min(between) > 0.2 and spares == []
+
+
+def test_a_far_redis_makes_a_trial_wait_for_some_round_trips(lab):
+    with distance.far(lab.url, 0.02) as far_url:
+        assert round_trips.cycle_seconds(lab.url, far_url, 2) > 5 * 0.02
+    assert 80 < round_trips.log_bytes(lab.url, 1) < 500

@@ -405,10 +405,10 @@ class _Planner:
         for backlog in self._backlogs.values():
             if not serves(device.worker, backlog.run):
                 continue
-            if not backlog.fresh_request.cards:
-                reason = "runs on the CPU"
-            elif not fit.has_labels(device, backlog.run.where):
+            if not fit.has_labels(device, backlog.run.where):
                 reason = f"asks for {assignments(dict(backlog.run.where))}"
+            elif not backlog.fresh_request.cards:
+                reason = "runs on the CPU"
             else:
                 obstacle = fit.standing_obstacle(device, backlog.fresh_request)
                 reason = (obstacle or self._plan.reasons[backlog.run.id]).reason

@@ -86,8 +86,9 @@ class _Process:
     def _prepare_and_measure(self, assignment: Assignment) -> None:
         self._prepare(assignment)
         self.study._refresh(assignment.spec.run)
+        takes_gpu = assignment.attempt.cards and resources.fork_hazard()
         self._channel.send(Loaded(time.process_time(), psutil.Process().memory_full_info().uss // 2**20))
-        if assignment.attempt.cards and resources.fork_hazard():
+        if takes_gpu:
             self._channel.send(NotAhead("its code starts to use the GPU on import. Move that into the objective"))
 
     def perform(self, assignment: Assignment) -> Ended:

@@ -283,13 +283,13 @@ class AttemptSupervisor:
                 self.usage.doing, self.usage.holds_run = reason, holds_run
                 self._daemon.request_heartbeat()
             case protocol.Ended(ending, stays, late_imports) if not self._ending:
+                self._ending, self._stays = ending, stays
+                self._deadline = time.monotonic() + _EXIT_SECONDS
+                self._woken.set()
                 has_new_imports = bool(self._server and self._server.note_late_imports(late_imports))
                 if self._spares and self._has_claimed:
                     self._spares.trial_ended(time.monotonic() - self._began, has_new_imports)
                     self._make_spares()  # it may have been shorter than they were planned for
-                self._ending, self._stays = ending, stays
-                self._deadline = time.monotonic() + _EXIT_SECONDS
-                self._woken.set()
 
     async def _watch(self, process: TrialProcess) -> None:
         killed = False
