@@ -10,6 +10,16 @@ from tunequeue.store import ops
 from tunequeue.sweep import definition, launch
 
 PRELUDE = "import gates, os, signal, subprocess, sys, time\nboard = gates.Board({!r})\n"
+WITNESS = """
+import atexit, os, sys, witness_gates
+run = []
+sys.addaudithook(lambda event, args: event == "exec" and "-packages/" in repr(args) and run.append(os.getpid()))
+
+@atexit.register
+def post():
+    if "WANDB_SWEEP_PARAM_PATH" in os.environ and "TUNEQUEUE_BOOT" in os.environ and os.getpgrp() == os.getpid():
+        witness_gates.Board({!r}).post("libraries", count=run.count(os.getpid()))
+"""
 # A package that has the layout of NNI's, and that answers as a tuner would: with the values in a variable.
 NNI_PACKAGE = {
     "nni/__init__.py": "from .trial import *\nINSTALLED = True",
@@ -35,6 +45,20 @@ def wandb_variables(lab, mode="offline"):
         "WANDB_ERROR_REPORTING": "false",
         "WANDB_MODE": mode,
     }
+
+
+def witness(lab):
+    """Variables under which each program of a sweep posts `libraries`: how many installed modules it has run itself."""
+    folder = lab.new_folder("witness")
+    shutil.copy(TESTS / "gates.py", folder / "witness_gates.py")
+    (folder / "sitecustomize.py").write_text(WITNESS.format(str(lab.board.folder)))
+    return {"PYTHONPATH": str(folder)}
+
+
+def was_warm(lab):
+    """Whether the last program found nine tenths of the first one's libraries imported."""
+    counts = [post["count"] for post in lab.board.read("libraries")]
+    return bool(counts) and counts[-1] < counts[0] / 10
 
 
 def program(lab, source, name="train.py"):

@@ -1,4 +1,4 @@
-"""Each program of the gallery computes the same numbers under tunequeue as alone, and those are its readings."""
+"""Each program of the gallery computes the same numbers under tunequeue, warm or cold, as alone: its readings."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import sys
 import optuna
 import pytest
 from lab import TESTS
-from sweeping import NNI_PACKAGE, submit_sweep, wandb_variables
+from sweeping import NNI_PACKAGE, submit_sweep, wandb_variables, was_warm, witness
 
 from tunequeue.store import logs
 from tunequeue.sweep import definition
@@ -56,16 +56,22 @@ def curves(output):
     return [json.loads(text) for text in re.findall(r"^curve (.*)", output, re.MULTILINE)]
 
 
-def one_trial(lab, name):
+# These import no library, or are started by a shell. Of the others, the second trial is a warm start.
+ALWAYS_COLD = {"argparse", "nni-merge", "nni-nested", "shell", "module", "resuming", "cross-validation"}
+
+
+def last_trial(lab, name):
     shutil.copytree(GALLERY / name, lab.project, dirs_exist_ok=True)
     sweep = definition.load(next(lab.project.glob("*.y*ml")))
     sweep.name = lab.folder.name
     one_thread = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}  # the last digit of a sum depends on the threads
-    sweep.options |= {"total_trials": 1, "env": sweep.options.get("env", {}) | wandb_variables(lab) | one_thread}
+    env = sweep.options.get("env", {}) | wandb_variables(lab) | one_thread | witness(lab)
+    sweep.options |= {"total_trials": 1 if name in ALWAYS_COLD else 2, "n_jobs": 1, "env": env}
+    sweep.pruner = optuna.pruners.NopPruner()
     study, run = submit_sweep(lab, sweep)
     run.wait(200)
-    (trial,) = study.trials
-    return sweep, study, trial
+    assert was_warm(lab) == (name not in ALWAYS_COLD)
+    return sweep, study, study.trials[-1]
 
 
 def alone(lab, sweep, trial, command):
@@ -87,22 +93,22 @@ def alone(lab, sweep, trial, command):
 
 @pytest.mark.parametrize(("name", "source", "steps", "result", "error"), PROGRAMS)
 def test_a_program_computes_the_same_alone_and_in_a_sweep(pool, name, source, steps, result, error):
-    sweep, study, trial = one_trial(pool, name)
+    sweep, study, trial = last_trial(pool, name)
     curve = alone(pool, sweep, trial, trial.user_attrs["tunequeue:command"])
-    assert curves(pool.cli("logs", study.study_name, 0)) == [curve]
+    assert curves(pool.cli("logs", study.study_name, trial.number)) == [curve]
     assert study.user_attrs.get("tunequeue:source") == source
     expected = dict(zip(steps(trial.params), curve, strict=source is not None))
     assert trial.intermediate_values == pytest.approx(expected, rel=0, abs=error)
     assert trial.value == pytest.approx(result(curve), rel=0, abs=error)
     if sweep.log:
-        assert {step: list(row) for step, row in logs.curves(study._store, study._id, 0).items()} == {
+        assert {step: list(row) for step, row in logs.curves(study._store, study._id, trial.number).items()} == {
             step: [metric.name for metric in sweep.log] for step in expected
         }
 
 
 @pytest.mark.slow
 def test_the_cross_validation_gives_the_mean_of_its_folds_alone(pool):
-    sweep, _, trial = one_trial(pool, "cross-validation")
+    sweep, _, trial = last_trial(pool, "cross-validation")
     command = trial.user_attrs["tunequeue:command"]
     scores = [alone(pool, sweep, trial, command.replace("--fold=0", f"--fold={fold}"))[0] for fold in range(3)]
     assert trial.value == statistics.mean(scores)

@@ -10,6 +10,7 @@ import sys
 import pytest
 from lab import TESTS, outcomes
 from omegaconf import OmegaConf
+from sweeping import was_warm, witness
 
 from tunequeue import OptionError
 from tunequeue.sweep import definition
@@ -200,11 +201,13 @@ def test_a_gallery_app_computes_the_same_alone_and_in_a_multirun(pool, name, scr
         return json.loads(re.search(r"^curve (.*)", output, re.MULTILINE)[1])
 
     shutil.copytree(GALLERY / name, pool.project, dirs_exist_ok=True)
-    launch(pool, "hydra.sweeper.n_trials=1", start=["./tune.sh"]).succeeds(200)
+    settings = "n_trials=2", "n_jobs=1", f"env={{PYTHONPATH:{witness(pool)['PYTHONPATH']}}}"
+    launch(pool, *(f"++hydra.sweeper.{setting}" for setting in settings), start=["./tune.sh"]).succeeds(200)
     study = pool.load(pool.folder.name)
-    (trial,) = study.trials
+    _, trial = study.trials
+    assert was_warm(pool)
     alone = curve(pool.start([sys.executable, script, *(f"{k}={v}" for k, v in trial.params.items())]).succeeds(200))
-    assert curve(pool.cli("logs", study.study_name, 0)) == alone == list(trial.intermediate_values.values())
+    assert curve(pool.cli("logs", study.study_name, 1)) == alone == list(trial.intermediate_values.values())
     assert (trial.value, study.user_attrs["tunequeue:source"]) == (result(alone), source)
 
 

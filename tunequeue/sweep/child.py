@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import psutil
 
 from tunequeue.errors import TrialError
 from tunequeue.sweep import boot
+from tunequeue.sweep.templates import ForkedProgram, Template
 from tunequeue.trial import context
 from tunequeue.util.descriptors import readable
 
@@ -24,26 +25,25 @@ _PIPE_BYTES = 2**20  # one read of this size empties any pipe
 
 
 class Child:
-    """Within `with`, it runs. If the trial is killed, the chain of subreapers ends the program too."""
+    """Within `with`, it runs. If the trial is killed, its fork server ends the program too."""
 
-    def __init__(self, argv: list[str], environment: dict[str, str], hooks: Mapping[str, object]) -> None:
-        """`hooks` names the modules of `boot` that each of the program's Pythons installs, with their settings."""
+    def __init__(
+        self, argv: list[str], environment: dict[str, str], hooks: Mapping[str, object], per_trial: Collection[str]
+    ) -> None:
+        """`hooks` names the modules of `boot` that each of the program's Pythons installs, with their settings.
+
+        `per_trial` names the variables whose values no other trial has.
+        """
         self._settings = str(context.temporary_folder() / "boot")
-        # A debugger needs the terminal, which only the foreground's process group may read.
-        apart: dict[str, Any] = {} if context.debugging else {"stdin": subprocess.DEVNULL, "process_group": 0}
-        environment = boot.environment(
-            {**hooks, "for_pdb": None} if context.debugging else hooks, self._settings, environment
-        )
         self._pipe, writer = os.pipe()
-        try:
-            self.process = subprocess.Popen(argv, stdout=writer, stderr=writer, env=environment, **apart)
-        except OSError as error:
-            os.close(self._pipe)
-            raise TrialError(
-                f"{argv[0]!r} cannot be started: {error.strerror}. Install it on the worker, or correct the command."
-            ) from None
-        finally:
-            os.close(writer)
+        with contextlib.ExitStack() as held, open(writer, "wb"):
+            held.callback(os.close, self._pipe)
+            self._template = held.enter_context(contextlib.closing(Template(argv, environment, per_trial)))
+            self._hooks = {**hooks, **self._template.hooks, **({"for_pdb": None} if context.debugging else {})}
+            environment = boot.environment(self._hooks, self._settings, environment)
+            self.process = self._template.fork(environment, writer) or _start_cold(argv, environment, writer)
+            self._exit = _exit_descriptors(self.process, held)
+            self._held = held.pop_all()
         self._open = True
         self._notes_passed, self._notes_read = 0, time.monotonic()
 
@@ -54,7 +54,7 @@ class Child:
         self._signal_group(signal.SIGKILL)
         self.process.kill()
         self.process.wait()
-        os.close(self._pipe)
+        self._held.close()
         self._pass_on_notes()
 
     def has_hooks(self) -> bool:
@@ -72,6 +72,7 @@ class Child:
         running = True
         while running:
             running = self.process.poll() is None
+            self._template.start_if_wanted(self._hooks)
             if time.monotonic() - self._notes_read > _NOTES_SECONDS:
                 self._pass_on_notes()
             yield self._read(_POLL_SECONDS if running else 0)
@@ -105,12 +106,9 @@ class Child:
                     yield from (Path(file.path) for file in process.open_files() if file.mode in ("w", "r+"))
 
     def _read(self, seconds: float) -> bytes:
-        """What comes is copied to the trial's log."""
-        if not self._open:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(seconds)
-            return b""
-        if not readable([self._pipe], seconds):
+        """Wait for output or for the program's exit. What comes is copied to the trial's log."""
+        awaited = [self._pipe] if self._open else []
+        if self._pipe not in readable(awaited + (self._exit if self.process.returncode is None else []), seconds):
             return b""
         data = os.read(self._pipe, _PIPE_BYTES)
         self._open = bool(data)
@@ -121,6 +119,29 @@ class Child:
     def _signal_group(self, which: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, which)
+
+
+def _start_cold(argv: list[str], environment: dict[str, str], output: int) -> subprocess.Popen[bytes]:
+    # A debugger needs the terminal, which only the foreground's process group may read.
+    apart: dict[str, Any] = {} if context.debugging else {"stdin": subprocess.DEVNULL, "process_group": 0}
+    try:
+        return subprocess.Popen(argv, stdout=output, stderr=output, env=environment, **apart)
+    except OSError as error:
+        raise TrialError(
+            f"{argv[0]!r} cannot be started: {error.strerror}. Install it on the worker, or correct the command."
+        ) from None
+
+
+def _exit_descriptors(process: subprocess.Popen[bytes] | ForkedProgram, held: contextlib.ExitStack) -> list[int]:
+    """One that can be read once the program has exited, or none where the system has no such thing."""
+    if isinstance(process, ForkedProgram):
+        return [process.guest.fileno()]
+    try:
+        descriptor = os.pidfd_open(process.pid)
+    except (AttributeError, OSError):
+        return []
+    held.callback(os.close, descriptor)
+    return [descriptor]
 
 
 def die_of(number: int) -> None:

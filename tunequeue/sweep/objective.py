@@ -296,7 +296,7 @@ def _variable(name: str) -> str:
 
 def _check_status(child: Child, output: Output) -> None:
     status = child.process.returncode
-    if status < 0 and context.in_trial_process:
+    if status and status < 0 and context.in_trial_process:
         die_of(-status)
     if status:
         raise _failure(f"The program exited with status {status}.", output)

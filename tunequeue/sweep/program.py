@@ -35,7 +35,7 @@ class Program:
 
     @contextlib.contextmanager
     def running(self, variables: dict[str, str], hooks: dict[str, object]) -> Iterator[Child]:
-        with Child(self._argv, self._environment | variables, self._hooks | hooks) as child:
+        with Child(self._argv, self._environment | variables, self._hooks | hooks, variables) as child:
             try:
                 yield child
             finally:

@@ -105,8 +105,9 @@ class Spares:
 
     def _say_why(self, reason: str) -> None:
         if self._cost and self._cost.seconds > _SLOW_SECONDS:
-            waits = f"each trial waits about {self._cost.seconds:.1f} s for its code to load"
-            self.note = self.note or f"On {self._server.spec.worker}, {waits}, as {reason}."
+            worker, seconds = self._server.spec.worker, self._cost.seconds
+            note = f"On {worker}, each trial waits about {seconds:.1f} s for its code to load, as {reason}."
+            self.note = self.note or note
 
     def trial_ended(self, seconds: float, has_new_imports: bool) -> None:
         before = seconds if self._trial_seconds is None else self._trial_seconds

@@ -9,6 +9,7 @@ by relative imports. They import little as they start, since every Python of the
 
 from __future__ import annotations
 
+import _thread
 import marshal
 import os
 import sys
@@ -30,6 +31,8 @@ _MARSHAL_VERSION = 4  # which every Python since 3.4 reads, with no import
 
 _settings_path = ""
 _callbacks: dict[str, list[Callable[[ModuleType], object]]] = {}
+_finding: set[tuple[object, str, int]] = set()
+postponing: list[Callable[..., object]] = []  # in a template: what keeps a call for the programs to make
 
 
 def environment(hooks: Mapping[str, object], path: str, base: Mapping[str, str]) -> dict[str, str]:
@@ -52,9 +55,7 @@ def search_path(inherited: str) -> str:
 def start() -> None:
     """Install the hooks that the environment asks for."""
     try:
-        with open(os.environ.get(VARIABLE, ""), "rb") as file:
-            hooks = marshal.loads(file.read())
-        open(f"{file.name}.started", "ab").close()
+        hooks = _read_settings()
     except OSError:  # a process that has outlived its trial
         return
     follow_environment()
@@ -64,6 +65,22 @@ def start() -> None:
         hooks["threads"] = None
     for name, settings in hooks.items():
         _guarded(name, _install, name, settings)
+
+
+def renew() -> None:
+    """In a program that a template has forked: give the hooks, which it has installed, this trial's settings."""
+    global _settings_path
+    _settings_path = os.environ[VARIABLE]
+    for name, settings in _read_settings().items():
+        if renew_hook := getattr(sys.modules.get(f"{__name__}.{name}"), "renew", None):
+            _guarded(name, renew_hook, settings)
+
+
+def _read_settings() -> dict[str, Any]:
+    with open(os.environ.get(VARIABLE, ""), "rb") as file:
+        hooks: dict[str, Any] = marshal.loads(file.read())
+    open(f"{file.name}.started", "ab").close()
+    return hooks
 
 
 def has_started(path: str) -> bool:
@@ -122,6 +139,9 @@ def _guarded(what: str, function: Callable[..., object], *arguments: object) -> 
 
 def note(text: str) -> None:
     """From inside the program, tell the user something. The trial passes it on."""
+    if postponing:
+        postponing[0](note, text)
+        return
     try:
         with open(f"{_settings_path}.notes", "ab", buffering=0) as file:
             file.write(text.encode(errors="backslashreplace") + b"\0")
@@ -148,21 +168,30 @@ def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
         sys.meta_path.insert(0, _watcher)
 
 
+def find_with_others(
+    own: object, name: str, path: Sequence[str] | None, target: ModuleType | None
+) -> ModuleSpec | None:
+    """What the finders other than `own` find. Any of those may ask all the others too, so see `is_finding`."""
+    _finding.add(search := (own, name, _thread.get_ident()))
+    try:
+        finders = [finder for finder in sys.meta_path if finder is not own and hasattr(finder, "find_spec")]
+        return next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+    finally:
+        _finding.discard(search)
+
+
+def is_finding(own: object, name: str) -> bool:
+    """Whether `own` is asked from within its own `find_with_others`. It must then find nothing."""
+    return (own, name, _thread.get_ident()) in _finding
+
+
 class _Watcher:
     """Finds a watched module through the other finders, and wraps its loader."""
 
-    def __init__(self) -> None:
-        self._finding: set[str] = set()  # another tool's finder may ask all the others too
-
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _callbacks or name in self._finding:
+        if name not in _callbacks or is_finding(self, name):
             return None
-        self._finding.add(name)
-        try:
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(filter(None, specs), None)
-        finally:
-            self._finding.discard(name)
+        spec = find_with_others(self, name, path, target)
         if spec and hasattr(spec.loader, "exec_module"):
             spec.loader = _WatchedLoader(spec)  # type: ignore[assignment]
         return spec

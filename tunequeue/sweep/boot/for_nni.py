@@ -22,6 +22,10 @@ def install(settings: dict[str, Any]) -> None:
     sys.meta_path.insert(0, _StandIn())
 
 
+def renew(settings: dict[str, Any]) -> None:
+    _settings.update(settings)
+
+
 def _answer(module: Any) -> None:
     vars(module).update({function.__name__: function for function in _ANSWERS})
     readings.tell(_SOURCE, "imported")

@@ -32,9 +32,14 @@ _unread: set[str] = set()
 
 
 def install(settings: dict[str, Any]) -> None:
-    _settings.update(settings)
-    _unread.update(settings["values"])
+    renew(settings)
     when_imported("wandb", _answer)
+
+
+def renew(settings: dict[str, Any]) -> None:
+    _settings.update(settings)
+    _unread.clear()
+    _unread.update(settings["values"])
 
 
 def _answer(wandb: Any) -> None:

@@ -15,7 +15,7 @@ import sys
 import time
 from importlib import machinery
 
-from . import WRITTEN, note
+from . import WRITTEN, find_with_others, is_finding, note
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,14 +28,22 @@ _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 _BESIDE_US = __file__.rpartition("tunequeue/sweep/boot/")[0]
 _NEVER_FROZEN = (os.path.dirname(os.__file__) + "/", f"{_BESIDE_US}tunequeue/", f"{_BESIDE_US}hydra_plugins/tunequeue")
 
+_overlay: Overlay
+
 
 def install(settings: dict[str, Any]) -> None:
-    Overlay(settings).install()
+    global _overlay
+    _overlay = Overlay(settings)
+    _overlay.install()
     for stand_in, name in settings.get("real_names", {}).items():  # copies for wrappers, which Python does not need
         sys.argv[1:] = [word.replace(stand_in, name) for word in sys.argv[1:]]
 
 
-class _Replacement:
+def renew(settings: dict[str, Any]) -> None:
+    _overlay.started = time.time()
+
+
+class Replacement:
     """Stands for a built-in function: it binds to no class, pickles by name, and is found in `os.supports_fd`."""
 
     def __init__(self, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
@@ -82,17 +90,16 @@ class Overlay:
         self._names: set[str] = settings["names"]  # their last parts, to pass other files by quickly
         self._packages: dict[str, str] = settings["packages"]  # installed in editable mode: each one's file or folder
         self._written: set[str] = set()  # outside any attempt, as by `setup`
-        self._started = time.time()
+        self.started = time.time()
         self._noted: set[str] = set()
-        self._finding: set[str] = set()
 
     def install(self) -> None:
-        replacement = _Replacement(io, "open", self._open)
+        replacement = Replacement(io, "open", self._open)
         for module in (builtins, io, sys.modules["_io"]):  # runpy's `open_code` asks the last
             module.open = replacement  # type: ignore[attr-defined]
         changes = {"rename": self._rename, "replace": self._rename, "remove": self._remove, "unlink": self._remove}
         for name, function in {"stat": self._stat, **changes}.items():
-            setattr(os, name, _Replacement(os, name, function))  # type: ignore[arg-type]
+            setattr(os, name, Replacement(os, name, function))  # type: ignore[arg-type]
 
         def get_code(loader: machinery.SourceFileLoader, fullname: str) -> Any:
             return self._code(loader, fullname)
@@ -174,7 +181,7 @@ class Overlay:
         if not path.startswith(self._directory + os.sep) or not os.path.isdir(self.root + os.path.dirname(path)):
             return
         changed = os.stat(path).st_mtime if os.path.exists(path) else 0
-        if self._submitted_at < changed < self._started and not self.original(path):
+        if self._submitted_at < changed < self.started and not self.original(path):
             self._note(
                 path,
                 f"{path} has changed since the run was submitted, and trials read it as it is now. "
@@ -237,7 +244,7 @@ class Overlay:
         try:
             above = [entry for entry in sys.path if entry and path.startswith(os.path.join(entry, ""))]
             installed = any(name.endswith(".dist-info") for entry in above for name in os.listdir(entry))
-            return not installed and os.stat(path).st_mtime < self._started
+            return not installed and os.stat(path).st_mtime < self.started
         except (OSError, TypeError):
             return False
 
@@ -277,14 +284,9 @@ class Overlay:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
         """Supply an editable package where it is not installed, or where another host has it in another version."""
-        if name not in self._packages or name in self._finding:
+        if name not in self._packages or is_finding(self, name):
             return None
-        self._finding.add(name)
-        try:
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            found = next(filter(None, specs), None)
-        finally:
-            self._finding.discard(name)
+        found = find_with_others(self, name, path, target)
         if found and (self._submitted_here or self.original(found.origin)):
             return found
         place = self._packages[name]

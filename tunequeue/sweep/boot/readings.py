@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 
+from . import _guarded, postponing
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +18,7 @@ _MOST_NAMES = 2000
 _QUIET_SECONDS = 0.02  # between two messages that only say that a tracker is in use
 
 metrics: list[str] = []  # the names of the sweep's objectives
+has_started = False  # whether a tracker has, through which the program may have its parameters
 _settings: dict[str, Any] = {}
 _wanted: set[str] = set()
 _names: dict[str, set[str]] = {}  # by source: those that the trial has been told of
@@ -29,10 +32,18 @@ def install(settings: dict[str, Any]) -> None:
     _wanted.update(settings["names"])
 
 
+renew = install
+
+
 def tell(source: str, event: str, **fields: object) -> None:
     """Send one message. Of the processes that a launcher such as torchrun starts, only the first is heard."""
+    global has_started
+    if postponing:
+        postponing[0](lambda: tell(source, event, **fields))
+        return
     import json
 
+    has_started |= event == "started"
     if not _settings or os.environ.get("RANK", "0") not in ("0", _settings["rank"]):
         return
     line = json.dumps({"source": source, "event": event, "time": time.time(), **fields})
@@ -60,6 +71,10 @@ def _descriptor() -> int:
         os.close(new)
     _opened = (known if is_ours else new), (status.st_dev, status.st_ino)
     return _opened[0]
+
+
+def is_own(descriptor: int) -> bool:
+    return descriptor == _opened[0]
 
 
 def send(source: str, values: Mapping[str, object], step: object = None, final: bool = False, place: str = "") -> None:
@@ -125,8 +140,6 @@ def took(source: str, names: Iterable[str]) -> None:
 def after(owner: object, name: str, listener: Callable[..., object]) -> None:
     """Make each call of `owner.name` that returns also call `listener`, with the same arguments."""
     import functools
-
-    from . import _guarded
 
     original = getattr(owner, name)
 

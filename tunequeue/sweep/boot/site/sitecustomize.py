@@ -32,7 +32,21 @@ def _import_hidden() -> None:
         sys.modules.setdefault("sitecustomize", own)
 
 
+def _serve_as_template() -> None:
+    """Whatever goes wrong, a template does not go on to run the program: only its forks do."""
+    try:
+        _boot()
+        _import_hidden()
+        base = list(sys.modules)
+        __import__("_tunequeue_boot.warm.template", fromlist=["serve"]).serve(base)
+    except BaseException:
+        os._exit(1)
+
+
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
-if sys.version_info >= (3, 8) and "_tunequeue_boot" not in sys.modules:
-    _boot()
-_import_hidden()
+if "TUNEQUEUE_TEMPLATE" in os.environ:
+    _serve_as_template()
+else:
+    if sys.version_info >= (3, 8) and "_tunequeue_boot" not in sys.modules:
+        _boot()
+    _import_hidden()
