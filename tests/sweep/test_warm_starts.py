@@ -198,20 +198,28 @@ def test_a_variable_that_native_code_reads_is_found(pool):
 
 
 @slow
-def test_a_change_that_nothing_foretold_fails_one_trial_and_the_rest_are_cold(pool, board):
-    source = """
-        import setter
+@pytest.mark.parametrize("in_child", [False, True])
+def test_a_change_that_nothing_foretold_starts_the_trial_again_cold(pool, board, in_child):
+    source = f"""
+        import multiprocessing, setter
         board.post("began")
-        if ARGUMENT >= 2:
-            setter.threads(7)
+        def load():
+            if ARGUMENT >= 2:
+                setter.threads(7)
+            import library
+            board.post("loaded", seen=library.SEEN)
+        if {in_child} and ARGUMENT >= 2:
+            child = multiprocessing.get_context("fork").Process(target=load)
+            child.start(), child.join()
+        else:
+            load()
         import library
-        facts["seen"] = library.SEEN
     """
     others = {"setter": "def threads(count): os.environ['THREADS'] = str(count)"}
     posts, study, notes = sweep_over(pool, source, READS, others=others)
-    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "FAIL", "COMPLETE"]
-    assert "has changed THREADS before it imports library" in study.trials[1].user_attrs["tunequeue:error"]
-    assert column(posts, "seen") == [None, "7"] and len(board.read("began")) == 3
+    assert outcomes(study) == ["complete"] * 3 and column(posts, "argv") == [["--n=1"], ["--n=2"], ["--n=3"]]
+    assert column(board.read("loaded"), "seen") == [None, "7", "7"] and len(board.read("began")) == 4
+    assert "has changed THREADS before it imports library" in log_of(study, 1)
     assert "imports its libraries anew" in notes
 
 

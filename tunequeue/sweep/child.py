@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from tunequeue.errors import TrialError
+from tunequeue.errors import Preempted, TrialError
 from tunequeue.sweep import boot
 from tunequeue.sweep.templates import ForkedProgram, Template
 from tunequeue.trial import context
@@ -76,6 +76,8 @@ class Child:
             if time.monotonic() - self._notes_read > _NOTES_SECONDS:
                 self._pass_on_notes()
             yield self._read(_POLL_SECONDS if running else 0)
+        if isinstance(self.process, ForkedProgram) and self._template.has_failed(self.process.pid):
+            raise Preempted("its program must start again, cold")
 
     def stop(self, grace: float) -> Iterator[bytes]:
         """The program hears first, as it may need its data loaders to save. A shell passes nothing on.

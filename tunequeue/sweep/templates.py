@@ -167,6 +167,10 @@ class Template:
         pid = _hear(guest).get("program")  # the program says it before it does anything
         return ForkedProgram(guest, pid) if pid else None
 
+    def has_failed(self, pid: int) -> bool:
+        """Whether that program has found that its libraries would not be as after a cold start, and has given up."""
+        return bool(self._folder) and pid in warm.entries(str(self._folder), warm.GAVE_UP)[0]
+
     def start_if_wanted(self, hooks: Mapping[str, object]) -> None:
         """Once a program has reported a library. That also shows that the command stops in our `sitecustomize`."""
         if not (self._folder and self._is_missing and (self._folder / warm.STEPS).exists()):

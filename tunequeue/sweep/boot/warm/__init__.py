@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 TEMPLATE = "TUNEQUEUE_TEMPLATE"  # makes a Python a template, and names its folder
 # In that folder: what programs have reported, a mark for each name among that, and why the template is of no use.
 STEPS, SEEN, RETIRED, SETTINGS = "steps", "seen", "retired", "settings"
+GAVE_UP = "gave-up"  # the ids of the programs that must start again, cold
 MESSAGE_BYTES = 2**16
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 _SLOW_TO_IMPORT = ("torch", "tensorflow", "jax", "sklearn")

@@ -7,7 +7,7 @@ import sys
 import warnings
 
 from .. import find_with_others, is_finding
-from . import RETIRED, append, hidden, places
+from . import GAVE_UP, RETIRED, append, hidden, places
 from .reporting import written
 from .step import MISSING, import_lists
 
@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from .recording import Recording
     from .step import Step
 
+_SIGKILL = 9
+
 
 class Replay:
     """A finder. It makes each import that a module made, in the same order, and does what else was kept of it."""
 
     def __init__(self, recording: Recording, folder: str) -> None:
-        self._modules, self._folder = recording.modules, folder
+        self._modules, self._folder, self._program = recording.modules, folder, os.getpid()
         self._steps_left = set(recording.steps)
         self._steps = recording.steps
 
@@ -107,14 +109,15 @@ class Replay:
             os.write(2, step.output)
 
     def _give_up(self, what: str) -> None:
-        """To go on could give a wrong result, and to start again would repeat what the program has done so far."""
+        """To go on could give a wrong result. This may be a fork of the program, whose death it might not mind."""
         append(self._folder, RETIRED, f"one trial's program {what}")
-        text = (
-            f"tunequeue: Unlike in earlier trials, the program {what}. Its libraries were imported ahead, so this "
-            "trial ends here, and the next ones start cold. TUNEQUEUE_WARM_START=0 starts all of them cold.\n"
-        )
-        os.write(2, text.encode())
-        os._exit(1)
+        append(self._folder, GAVE_UP, self._program)
+        text = f"tunequeue: Unlike in earlier trials, the program {what}. So this trial starts again, cold.\n"
+        try:
+            os.write(2, text.encode())
+            os.kill(self._program, _SIGKILL)
+        finally:
+            os.kill(os.getpid(), _SIGKILL)
 
 
 class _Loader:
