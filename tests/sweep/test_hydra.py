@@ -202,6 +202,7 @@ def test_a_gallery_app_computes_the_same_alone_and_in_a_multirun(pool, name, scr
 
     shutil.copytree(GALLERY / name, pool.project, dirs_exist_ok=True)
     settings = "n_trials=2", "n_jobs=1", f"env={{PYTHONPATH:{witness(pool)['PYTHONPATH']}}}"
+    settings += ("pruner={name:asha,min_resource:9}",)  # so that neither trial is pruned
     launch(pool, *(f"++hydra.sweeper.{setting}" for setting in settings), start=["./tune.sh"]).succeeds(200)
     study = pool.load(pool.folder.name)
     _, trial = study.trials

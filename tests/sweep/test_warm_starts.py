@@ -11,7 +11,7 @@ import psutil
 import pytest
 from gates import eventually, is_running
 from lab import need, outcomes
-from sweeping import program, run_and_hear, submit
+from sweeping import program, run_and_hear, submit, sweep
 
 from tunequeue.store import logs
 from tunequeue.sweep import templates
@@ -66,6 +66,7 @@ def test_a_warm_program_sees_what_a_cold_one_does(pool, command):
         logging.getLogger("library").setLevel(30)
         os.environ.setdefault("SET_BY_LIBRARY", "yes")
         sys.modules["alias"] = part
+        NAME = sys.argv[0] if hasattr(sys, "argv") else ""
         sys.excepthook = lambda *error: None
         def later():
             from . import lazy
@@ -105,7 +106,7 @@ def test_a_warm_program_sees_what_a_cold_one_does(pool, command):
         assert (post["argv"], post["words"]) == ([f"--n={n}"], [*cold["words"][:-1], f"--n={n}"])
     lines = ["the program has begun", "the library is loading", "loss=1"]
     lines += ["the program's second exit", "the library's exit", "the program's first exit"]
-    assert log_of(study, 2).splitlines()[:6] == lines
+    assert [line for line in log_of(study, 2).splitlines() if not line.startswith("tunequeue:")] == lines
 
 
 @slow
@@ -343,7 +344,8 @@ def test_torch_trains_alike_with_the_threads_and_the_loaders_that_the_program_ch
             main()
     """
     program(pool, source)
-    _, notes = run_and_hear(pool, **in_order((1, 2, 3), {}))
+    # Submitted from here, it would take along other tests, which set these variables too.
+    notes = pool.cli("run", sweep(pool, **in_order((1, 2, 3), {})))
     cold, *warm = posts = board.read("ran")
     assert cold["executed"] > 500 and column(warm, "executed") == [0, 0], notes
     assert len(set(column(posts, "unseeded"))) == 3
@@ -362,6 +364,18 @@ def test_a_warm_program_runs_the_frozen_source(pool):
     """
     posts, _, _ = sweep_over(pool, source)
     assert column(posts, "value") == ["as submitted"] * 3 and column(posts, "warm") == [False, True, True]
+
+
+@slow
+def test_so_it_does_if_the_script_was_edited_before_its_template_began(pool):
+    source = """
+        subprocess.run(["sh", "-c", "echo 'raise SystemExit(9)' > train.py"])
+        if ARGUMENT == 1:
+            sys.exit(print("loss=1"))
+        import library
+    """
+    posts, study, _ = sweep_over(pool, source)
+    assert outcomes(study) == ["complete"] * 3 and column(posts, "warm") == [False, True]
 
 
 @slow

@@ -198,7 +198,7 @@ def test_a_script_and_its_setup_may_hold_over_1024_files(lab):
             return [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
         def objective(trial):
             [os.open(os.devnull, os.O_RDONLY) for _ in range(20)]
-            with Child(["echo", "7"], dict(os.environ), {}) as child:
+            with Child(["echo", "7"], dict(os.environ), {}, ()) as child:
                 return float(b"".join(child.output()))
         hold()
         study = tunequeue.create_study()

@@ -27,6 +27,7 @@ STEPS, SEEN, RETIRED, SETTINGS = "steps", "seen", "retired", "settings"
 GAVE_UP = "gave-up"  # the ids of the programs that must start again, cold
 MESSAGE_BYTES = 2**16
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
+_NOT_THE_ARGUMENTS = (b"argv[0]", b'hasattr(sys, "argv")', b"hasattr(sys, 'argv')")
 _SLOW_TO_IMPORT = ("torch", "tensorflow", "jax", "sklearn")
 
 hidden: dict[str, Any] = {}  # in a forked program: the template's modules that it has not imported yet
@@ -145,4 +146,4 @@ def _takes_only_name(reader: FrameType) -> bool:
             line = file.read().splitlines()[reader.f_lineno - 1]
     except (OSError, IndexError, TypeError):
         return False
-    return line.count(b"argv") == line.count(b"argv[0]") > 0
+    return line.count(b"argv") == sum(map(line.count, _NOT_THE_ARGUMENTS)) > 0

@@ -44,7 +44,7 @@ class _Template:
         self._environment, self._lists = dict(os.environ), list(map(list, import_lists()))
         base += [name for name in sys.modules if name.startswith(f"{__package__}.")]
         self._base = {name: sys.modules[name] for name in base}
-        self._argv = list(sys.argv)
+        self._argv, self._importers = list(sys.argv), dict(sys.path_importer_cache)
         self._output = os.open("/proc/self/fd/1", os.O_RDONLY | os.O_NONBLOCK)
         self._recording = recording = Recording(self._output, base)
         self._printed_at_start = recording.printed()
@@ -62,7 +62,7 @@ class _Template:
         poller.register(0, self._select.POLLIN)
         while idle < _IDLE_SECONDS:
             is_asked = poller.poll(1000 * _LOOK_SECONDS)
-            if entries(self._folder, RETIRED)[0]:
+            if entries(self._folder, RETIRED)[0] or not os.fstat(self._lock).st_nlink:  # a cleaner may delete it
                 os._exit(0)
             if not self._plan.follow():
                 self._begin_again()
@@ -137,6 +137,8 @@ class _Template:
         os.environ.update({name: value for name, value in variables.items() if os.environ.get(name) != value})
         sys.argv[:] = self._argv + order["arguments"]
         getattr(sys, "orig_argv", []).extend(order["arguments"])
+        sys.path_importer_cache.clear()  # it holds what was so at another time, such as that a folder is missing
+        sys.path_importer_cache.update(self._importers)
         self._renewal.renew()
         leaving.install(self._recording, self._gc, self._libc)
         Replay(self._recording, self._folder).install(self._base, self._lists)
