@@ -131,19 +131,62 @@ def test_what_a_program_leaves_is_finalized(pool, holder):
                 with open(f"deleted-{{n}}", "w"):
                     pass
         held = {holder}
-        held["plain"], held["packed"], held["last"] = open(f"plain-{{n}}", "w"), gzip.open(f"packed-{{n}}", "w"), Last()
+        held["plain"], held["packed"] = open(f"plain-{{n}}", "w"), gzip.open(f"packed-{{n}}", "wt")
+        held["last"] = Last()
         held["plain"].write("all of it")
-        held["packed"].write(b"all of it")
+        held["packed"].write("all of it")
         folder = tempfile.TemporaryDirectory()
         facts["folder"] = folder.name
         threading.Thread(target=lambda: (threading.main_thread().join(), board.post("thread"))).start()
     """
-    posts, _, _ = sweep_over(pool, source, "import weakref\nweakref.finalize(os, int)", values=(1, 2))
+    library = """
+        import weakref
+        weakref.finalize(os, int)
+        def waiting():
+            try:
+                yield
+            finally:
+                os.getpid()
+        next(WAITING := waiting())
+    """
+    posts, study, _ = sweep_over(pool, source, library, values=(1, 2))
     assert column(posts, "warm") == [False, True]
     assert (pool.project / "plain-2").read_text() == "all of it"
     assert gzip.decompress((pool.project / "packed-2").read_bytes()) == b"all of it"
     assert (pool.project / "deleted-2").exists() and not os.path.exists(posts[1]["folder"])
     assert len(pool.board.read("thread")) == 2
+    assert "Exception ignored" not in log_of(study, 1)
+
+
+@slow
+def test_so_is_what_a_library_holds_but_not_what_a_daemon_thread_uses(pool):
+    source = """
+        import threading, library
+        def pending():
+            try:
+                yield
+            finally:
+                library.WRITE(1, b"closed\\n")
+        library.PENDING, library.LAST = pending(), library.Last(b"held\\n")
+        next(library.PENDING)
+        library.Last(b"in use\\n").start()
+    """
+    library = """
+        import threading
+        WRITE = os.write
+        class Last:
+            def __init__(self, text):
+                self.text = text
+            def __del__(self, write=WRITE):
+                write(1, self.text)
+            def start(self):
+                threading.Thread(target=lambda: self.run(), daemon=True).start()
+            def run(self):
+                any(os.fdopen(os.pipe()[0], "rb").read() for _ in "x")
+    """
+    posts, study, _ = sweep_over(pool, source, library, values=(1, 2))
+    assert column(posts, "warm") == [False, True] and outcomes(study) == ["complete"] * 2
+    assert sorted(line for line in log_of(study, 1).splitlines() if "loss" not in line) == ["closed", "held"]
 
 
 READS = "SEEN = os.environ.get('THREADS')"

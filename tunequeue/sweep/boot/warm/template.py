@@ -51,8 +51,8 @@ class _Template:
         needed = ("_socket", "select", "fcntl", "gc", "ctypes")
         for name in needed:  # as steps, so that programs find them no sooner than any other
             recording.record(Step(name, {}), [], late=False)
-        self._socket, self._select, self._fcntl, self._gc, ctypes = (sys.modules[name] for name in needed)
-        self._libc, self._listener = ctypes.CDLL(None), self._socket.socket(fileno=0)
+        self._socket, self._select, self._fcntl, self._gc, self._ctypes = (sys.modules[name] for name in needed)
+        self._libc, self._listener = self._ctypes.CDLL(None), self._socket.socket(fileno=0)
         (settings,), _ = entries(folder, SETTINGS)
         self._plan, self._renewal = Plan(folder, settings, recording), Renewal(recording, self._gc)
         self._said: set[str] = set()
@@ -140,7 +140,7 @@ class _Template:
         sys.path_importer_cache.clear()  # it holds what was so at another time, such as that a folder is missing
         sys.path_importer_cache.update(self._importers)
         self._renewal.renew()
-        leaving.install(self._recording, self._gc, self._libc)
+        leaving.install(self._recording, self._gc, self._ctypes, self._libc)
         Replay(self._recording, self._folder).install(self._base, self._lists)
         renew()
 
