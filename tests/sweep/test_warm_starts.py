@@ -229,6 +229,22 @@ def test_a_library_that_reads_a_variable_of_one_trial_is_imported_cold(pool, boa
     assert len(re.findall("imports library anew.* may read THREADS", notes)) == 1
 
 
+@pytest.mark.parametrize(
+    ("setting", "command", "env", "seen"),
+    [
+        ("os.environ['OMP_NUM_THREADS'] = '5'", "", {}, "555"),
+        pytest.param("os.environ.update(MKL_NUM_THREADS='3', OMP_NUM_THREADS='5')", "", {}, "535", marks=slow),
+        pytest.param("", "env OMP_NUM_THREADS=5", {}, "555", marks=slow),
+        pytest.param("", "", {"OMP_NUM_THREADS": "5"}, "555", marks=slow),
+    ],
+)
+def test_the_pools_count_of_threads_does_not_overrule_the_programs(pool, setting, command, env, seen):
+    library = "SEEN = ''.join(os.environ[f'{name}_NUM_THREADS'] for name in ('OMP', 'MKL', 'OPENBLAS'))"
+    source = f"{setting}\nimport library\nfacts['seen'] = library.SEEN"
+    posts, _, _ = sweep_over(pool, source, library, env=env, cpus=3, command=f"{command} python train.py {{args}}")
+    assert column(posts, "seen") == [seen] * 3 and posts[2]["warm"] == (not command)
+
+
 @slow
 def test_a_variable_that_native_code_reads_is_found(pool):
     native = pool.folder / "native.so"
@@ -363,7 +379,7 @@ def test_unseeded_generators_differ_and_seeded_ones_do_not(pool):
 @slow
 def test_torch_trains_alike_with_the_threads_and_the_loaders_that_the_program_chooses(pool, board):
     source = """
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "2"
+        os.environ["OMP_NUM_THREADS"] = "1"
         def main():
             n = sys.argv[1]
             import torch
@@ -388,13 +404,13 @@ def test_torch_trains_alike_with_the_threads_and_the_loaders_that_the_program_ch
     """
     program(pool, source)
     # Submitted from here, it would take along other tests, which set these variables too.
-    notes = pool.cli("run", sweep(pool, **in_order((1, 2, 3), {})))
+    notes = pool.cli("run", sweep(pool, **in_order((1, 2, 3), {}), cpus=2))
     cold, *warm = posts = board.read("ran")
     assert cold["executed"] > 500 and column(warm, "executed") == [0, 0], notes
     assert len(set(column(posts, "unseeded"))) == 3
     for name in ("loss", "threads", "early", "modules"):
         assert column(warm, name) == [cold[name]] * 2
-    assert cold["threads"] == min(2, psutil.cpu_count(logical=False))
+    assert cold["threads"] == 1
 
 
 @slow

@@ -62,12 +62,15 @@ def _confine_threads(share: int, run: RunRecord) -> None:
     """Set the variables that libraries read, and tell those libraries that the fork server has imported already."""
     ours = threads.given()  # for an earlier attempt of this process
     unset = [name for name in _POOL_VARIABLES if name in ours or name not in os.environ]
-    threads.give([name for name in (*THREAD_VARIABLES, *unset) if name not in run.env], share)
-    os.environ.update({name: run.env[name] for name in THREAD_VARIABLES if name in run.env})
+    wanted = {name: run.env[name] for name in THREAD_VARIABLES if name in run.env}
+    if threads.MAIN in wanted:
+        wanted = dict.fromkeys(threads.FOLLOWERS, wanted[threads.MAIN].partition(",")[0]) | wanted
+    threads.give([name for name in (*THREAD_VARIABLES, *unset) if name not in run.env | wanted], share)
+    os.environ.update(wanted)
     _watch_joblib(advises=not run.reuse_process and run.n_trials != 1)
     if reload_polars := getattr(getattr(sys.modules.get("polars"), "Config", None), "reload_env_vars", None):
         reload_polars()  # the versions that have this read their variables on import
-    chosen = os.environ["OMP_NUM_THREADS"]
+    chosen = os.environ[threads.MAIN]
     count = int(chosen) if chosen.isdecimal() and int(chosen) else share
     if count > 1 or run.reuse_process:
         thread_pools().limit(limits=count)
@@ -87,7 +90,7 @@ def _watch_joblib(advises: bool) -> None:
             "If your trials take only seconds, give reuse_process=True, which keeps them from trial to trial.",
         )
 
-    threads.install(None, advise if advises else None)
+    threads.divide_for_joblib(advise if advises else None)
 
 
 def device(attempt: Attempt) -> str:

@@ -59,10 +59,6 @@ def start() -> None:
     except OSError:  # a process that has outlived its trial
         return
     follow_environment()
-    if GPUS in os.environ:
-        hooks["gpus"] = None
-    if THREADS in os.environ:
-        hooks["threads"] = None
     for name, settings in hooks.items():
         _guarded(name, _install, name, settings)
 
@@ -80,7 +76,10 @@ def _read_settings() -> dict[str, Any]:
     with open(os.environ.get(VARIABLE, ""), "rb") as file:
         hooks: dict[str, Any] = marshal.loads(file.read())
     open(f"{file.name}.started", "ab").close()
-    return hooks
+    return {
+        **hooks,
+        **{name: None for name, variable in (("gpus", GPUS), ("threads", THREADS)) if variable in os.environ},
+    }
 
 
 def has_started(path: str) -> bool:

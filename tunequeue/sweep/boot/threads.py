@@ -1,7 +1,7 @@
-"""Dividing a trial's threads among joblib's processes.
+"""The variables by which the pool limits a trial's threads must not pass for the user's own.
 
-joblib does that by itself, but takes a variable such as OMP_NUM_THREADS for the user's wish for each process. With
-those that the pool sets, a trial of eight cores would run eight processes of eight threads.
+MKL and OpenBLAS put their variables before OMP_NUM_THREADS, so the pool's would overrule a program that sets only that.
+And joblib takes each for the user's wish for each process, so eight cores would run eight times eight threads.
 """
 
 from __future__ import annotations
@@ -14,6 +14,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
+
+MAIN = "OMP_NUM_THREADS"
+FOLLOWERS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+_following: set[str] = set()  # those that the program has left to the pool
 
 
 def give(names: Iterable[str], threads: int) -> None:
@@ -29,7 +34,29 @@ def given() -> dict[str, int]:
     return {name: int(value) for name, _, value in pairs if os.environ.get(name) == value}
 
 
-def install(settings: None, on_pool: Callable[[int], object] | None = None) -> None:
+def install(settings: None) -> None:
+    environ: Any = type(os.environ)
+    set_variable = environ.__setitem__
+
+    def set_with_followers(self: object, name: str, value: str) -> None:
+        set_variable(self, name, value)
+        _following.discard(name)
+        for follower in sorted(_following) if name == MAIN else ():
+            set_variable(self, follower, value.partition(",")[0])
+
+    environ.__setitem__ = set_with_followers
+    renew(settings)
+    if _following and MAIN in os.environ and MAIN not in given():  # a wrapper has set it
+        os.environ[MAIN] = os.environ[MAIN]
+    divide_for_joblib()
+
+
+def renew(settings: None) -> None:
+    _following.clear()
+    _following.update(given().keys() & FOLLOWERS)
+
+
+def divide_for_joblib(on_pool: Callable[[int], object] | None = None) -> None:
     """`on_pool` hears the number of processes whenever joblib is about to use some."""
 
     def wrap(backends: Any) -> None:

@@ -61,7 +61,7 @@ class _Ending:
         self._libc.on_exit(self._libc._exit, None)  # with the status, ahead of the native libraries' destructors
 
     def _take_apart(self) -> None:
-        """As Python would have. A finalizer of the template's may then miss its globals, which is no news to the user."""
+        """As Python would have. A finalizer of the template's may then miss its globals, and must not say so."""
         sys.unraisablehook = id
         left = [_weakref.ref(module) for module in self._libraries if issubclass(type(module), type(sys))]
         self._libraries.clear()
