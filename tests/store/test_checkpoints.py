@@ -14,6 +14,7 @@ from lab import free_port, hiding, need, outcomes
 import tunequeue
 from tunequeue.model import Checkpoint, Location
 from tunequeue.policy.retention import surplus
+from tunequeue.store import checkpoints, copies
 
 
 def files(folder):
@@ -91,6 +92,27 @@ def test_only_the_best_trials_keep_their_latest_checkpoint(pool):
     pool.cli("best", study.study_name, "--checkpoint", "best.pkl")
     assert pickle.loads(Path("best.pkl").read_bytes()) == {"trial": 1, "step": 2}
     assert "exists already" in pool.cli("best", study.study_name, "--checkpoint", "best.pkl", status=2)
+
+
+def test_collecting_looks_at_no_checkpoint_of_a_trial_that_goes_on(pool, board, monkeypatch):
+    def objective(trial):
+        tunequeue.save_checkpoint(trial.number)
+        if trial.number == 0:
+            board.post("saved")
+            board.wait("go")
+        return 0
+
+    study = pool.study()
+    run = study.submit(objective, n_trials=2)
+    board.wait("saved")
+    eventually(lambda: study.get_trials(states=[optuna.trial.TrialState.COMPLETE]))
+    seen = []
+    with monkeypatch.context() as patch:
+        patch.setattr(copies, "location_now", lambda location, home: seen.append(location) or location)
+        checkpoints.collect(pool.store, study._id)
+    board.post("go")
+    run.wait()
+    assert [Path(location.path).parent.name for location in seen] == ["1"]
 
 
 def test_complete_feasible_and_unbeaten_trials_are_the_last_to_lose_theirs():

@@ -36,8 +36,8 @@ class _StoredFiles(Record):
     checkpoints: dict[int, Checkpoint] = {}
 
 
-def _stored_files(store: Store, study_id: int) -> _StoredFiles:
-    reply = store.call("stored_files", study=study_id)
+def _stored_files(store: Store, study_id: int, only_finished: bool = False) -> _StoredFiles:
+    reply = store.call("stored_files", study=study_id, only_finished=only_finished)
     stored = reply.read(_StoredFiles)
     for number, record in decoding.pairs(reply.raw):
         stored.checkpoints |= {int(number): _now(found, stored.home) for found in decoding.each([record], Checkpoint)}
@@ -197,9 +197,9 @@ def _remove(store: Store, study_id: int, stored: _StoredFiles, numbers: Iterable
 def collect(store: Store, study_id: int) -> None:
     """Delete ended runs' packages, and the checkpoints and kept folders of all but the best finished trials."""
     outputs.collect(store, study_id)
-    stored = _stored_files(store, study_id)
+    stored = _stored_files(store, study_id, only_finished=True)
     numbers = []
-    if stored.checkpoints:
+    if len(stored.checkpoints) > stored.keep:
         numbers = surplus(stored.checkpoints, catalog.by_id(store, study_id).signs, stored.keep)
     _remove(store, study_id, stored, [number for number in numbers if number not in stored.lent])
 

@@ -93,12 +93,25 @@ function ops.home(_, raw)
   return call('GET', KEY.home) or 'null'
 end
 
+-- By a search, as to decode the records of a thousand running trials after each result would keep Redis busy.
+local function of_finished_trials(checkpoints)
+  local found = {}
+  for index = 2, #checkpoints, 2 do
+    if string.find(checkpoints[index], '"state":"%u') then
+      table.insert(found, checkpoints[index - 1])
+      table.insert(found, checkpoints[index])
+    end
+  end
+  return found
+end
+
 function ops.stored_files(args)
   local summary = '{"keep":' .. tally(args.study, 'keep')
     .. ',"home":' .. (call('GET', KEY.home) or 'null')
     .. ',"lent":' .. json_list(call('HVALS', study_key(args.study, 'lent')))
     .. ',"litter":' .. json_list(call('SMEMBERS', study_key(args.study, 'litter'))) .. '}'
-  return summary, call('HGETALL', study_key(args.study, 'checkpoints'))
+  local checkpoints = call('HGETALL', study_key(args.study, 'checkpoints'))
+  return summary, args.only_finished and of_finished_trials(checkpoints) or checkpoints
 end
 
 function ops.forget(args)
