@@ -67,7 +67,7 @@ class Daemon:
         self._live_runs: dict[str, int] = {}  # with their studies
         self._sync_due, self._dispatch_due = asyncio.Event(), asyncio.Event()
         self._finished, self._heartbeating = asyncio.Event(), asyncio.Lock()
-        self._is_dispatcher = self._news = False
+        self._news = False
         self._leave_by = float("inf")
         self._outage = Outage(self._announce_outage)
         self._announced = self._booked = self._pace = 0.0
@@ -156,16 +156,17 @@ class Daemon:
             self._leave()
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        with self._store.listening("dispatcher", "workers", f"worker:{self.record.id}") as wait:
+        with self._store.listening("workers", f"worker:{self.record.id}", f"dispatcher:{self.record.id}") as wait:
             while not self._finished.is_set():
                 if woken := wait(5):
                     with contextlib.suppress(RuntimeError):  # the loop has closed
                         loop.call_soon_threadsafe(self._wake, woken)
 
     def _wake(self, channels: set[str]) -> None:
-        if "workers" in channels or ("dispatcher" in channels and self._is_dispatcher):
+        kinds = {channel.partition(":")[0] for channel in channels}
+        if kinds & {"workers", "dispatcher"}:
             self._dispatch_due.set()
-        if channels != {"dispatcher"}:
+        if kinds & {"workers", "worker"}:
             self._sync_due.set()
 
     async def _try(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -311,8 +312,7 @@ class Daemon:
                 if repr(error) != logged:
                     logged = repr(error)
                     log.exception("A round of dispatching has failed. Running trials go on, and it is tried again:")
-            self._is_dispatcher = busy is not None
-            standing_by = 0 if self._is_dispatcher else self._pace / _BUSY_HEARTBEAT
+            standing_by = self._pace / _BUSY_HEARTBEAT if busy is None else 0
             await _wait_for(self._dispatch_due, _BUSY_HEARTBEAT if busy else max(_IDLE_HEARTBEAT, standing_by))
 
     async def _log_loop(self) -> None:

@@ -58,7 +58,7 @@ class Dispatcher:
             if len(made) < len(attempts):
                 queues.withdraw(store, [attempt for attempt in attempts if attempt not in made], pool.workers)
             if made and planned.partial:
-                store.with_retry(lambda: store.wake("dispatcher"))
+                store.with_retry(lambda: store.wake(f"dispatcher:{self._worker_id}"))
         return bool(pool.runs)
 
     def _schedule(self, store: Store, pool: PoolSnapshot, run: RunRecord, idle_slots: int) -> int:

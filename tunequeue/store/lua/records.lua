@@ -68,6 +68,7 @@ local call = redis.call
 local function refused(why) return {refused = why} end
 
 -- Channels are `dispatcher`, `workers`, `worker:ID` and `run:ID`. A message says only "look again".
+-- The first becomes `dispatcher:ID` of the lease's holder, as each result would else wake every worker.
 local to_wake = {}
 local function wake(channel) to_wake[channel] = true end
 
@@ -115,7 +116,10 @@ local function write_back()
       if record then call('HSET', key, field, cjson.encode(record)) else call('HDEL', key, field) end
     end
   end
-  for channel in pairs(to_wake) do call('PUBLISH', 'tunequeue:wake:' .. channel, '') end
+  for channel in pairs(to_wake) do
+    local holder = channel == 'dispatcher' and call('HGET', KEY.dispatcher, 'worker')
+    call('PUBLISH', 'tunequeue:wake:' .. channel .. (holder and ':' .. holder or ''), '')
+  end
 end
 
 local function json_list(items) return '[' .. table.concat(items, ',') .. ']' end
