@@ -93,13 +93,15 @@ function ops.home(_, raw)
   return call('GET', KEY.home) or 'null'
 end
 
--- By a search, as to decode the records of a thousand running trials after each result would keep Redis busy.
-local function of_finished_trials(checkpoints)
-  local found = {}
-  for index = 2, #checkpoints, 2 do
-    if string.find(checkpoints[index], '"state":"%u') then
-      table.insert(found, checkpoints[index - 1])
-      table.insert(found, checkpoints[index])
+-- Each result is followed by this, so it reads no record of the thousand trials that may be running or paused.
+local function finished_checkpoints(study)
+  local key, is_open, found = study_key(study, 'checkpoints'), {}, {}
+  local numbers = call('HKEYS', key)
+  for _, number in ipairs(numbers[1] and call('HKEYS', study_key(study, 'open')) or {}) do is_open[number] = true end
+  for _, number in ipairs(numbers) do
+    if not is_open[number] then
+      table.insert(found, number)
+      table.insert(found, call('HGET', key, number))
     end
   end
   return found
@@ -110,8 +112,8 @@ function ops.stored_files(args)
     .. ',"home":' .. (call('GET', KEY.home) or 'null')
     .. ',"lent":' .. json_list(call('HVALS', study_key(args.study, 'lent')))
     .. ',"litter":' .. json_list(call('SMEMBERS', study_key(args.study, 'litter'))) .. '}'
-  local checkpoints = call('HGETALL', study_key(args.study, 'checkpoints'))
-  return summary, args.only_finished and of_finished_trials(checkpoints) or checkpoints
+  if args.only_finished then return summary, finished_checkpoints(args.study) end
+  return summary, call('HGETALL', study_key(args.study, 'checkpoints'))
 end
 
 function ops.forget(args)
