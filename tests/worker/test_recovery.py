@@ -53,6 +53,21 @@ def test_a_killed_worker_or_fork_server_leaves_nothing_running_and_its_trial_goe
 
 
 @pytest.mark.slow
+def test_a_result_wakes_the_dispatcher_and_no_worker_that_stands_by(lab):
+    lab.worker()
+    lab.worker()
+    client = lab.store.client
+    eventually(lambda: client.exists("tunequeue:dispatcher"))
+    eventually(lambda: len(client.pubsub_channels("tunequeue:wake:worker:*")) == 2)
+    with client.pubsub() as listener:
+        listener.psubscribe("tunequeue:wake:dispatcher*")
+        eventually(lambda: listener.get_message(timeout=1))  # that it is subscribed
+        lab.study().submit(lambda trial: 0, n_trials=1).wait(60)
+        woken = eventually(lambda: listener.get_message(timeout=1))["channel"]
+    assert client.pubsub_numsub(woken) == [(woken, 1)]
+
+
+@pytest.mark.slow
 def test_a_frozen_dispatcher_is_replaced_and_cannot_write_when_it_returns(lab, board):
     def objective(trial):
         import tunequeue
