@@ -1,6 +1,8 @@
 """What a script's top level has done holds in its trials, or the run says that it does not."""
 
 import random
+import sys
+import types
 import uuid
 
 import numpy
@@ -307,3 +309,12 @@ def test_the_trackers_variables_travel_without_secrets(monkeypatch):
         monkeypatch.setenv(name, value)
     variables = settings.library_variables()
     assert travelling.items() <= variables.items() and "secret" not in str(variables)
+
+
+def test_a_library_of_a_version_without_the_settings_hinders_no_others(monkeypatch):
+    monkeypatch.setitem(sys.modules, "keras", types.ModuleType("keras"))  # as Keras 2, which has no `config`
+    with numpy.errstate(divide="raise"):
+        captured = settings.capture()
+    with numpy.errstate(divide="ignore"):
+        settings.apply(captured)
+        assert numpy.geterr()["divide"] == "raise"

@@ -190,10 +190,10 @@ def apply(settings: Settings) -> None:
     """Only what differs is set, as some of the setters are slow."""
     for library, wanted in settings.libraries.items():
         if library in sys.modules:
-            now, table = _read(library), _LIBRARIES[library](sys.modules[library])
+            now = _read(library)
             for name, value in wanted.items():
                 if now.get(name, value) != value:
-                    table[name][1](value)
+                    _LIBRARIES[library](sys.modules[library])[name][1](value)
 
 
 def apply_logging(settings: Settings) -> None:
