@@ -61,5 +61,8 @@ def test_without_resume_a_program_is_stopped(pool):
 
 
 def test_a_trial_pauses_between_its_repeats(pool):
-    _, steps = run(pool, "never-saves", ["repeat: {fold: [a, b, c]}", "scheduler: {name: auto, total_steps: 16}"])
-    assert 13 <= len(steps) == len(set(steps)) <= 16
+    # Each is worse than the last. With random values, every trial may lead in its turn, and none be given up.
+    starts = f"start: {[{'x': tenths / 10} for tenths in range(10)]}"
+    auto = "scheduler: {name: auto, max_steps: 3, total_steps: 24}"
+    _, steps = run(pool, "never-saves", ["repeat: {fold: [a, b, c]}", auto, starts])
+    assert 21 <= len(steps) == len(set(steps)) <= 24
