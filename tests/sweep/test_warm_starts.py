@@ -1,11 +1,11 @@
 """A program that is forked from a template behaves as one that is started cold, or else it is started cold."""
 
-import gzip
 import os
 import re
 import signal
 import subprocess
 import textwrap
+import zlib
 
 import psutil
 import pytest
@@ -152,10 +152,12 @@ def test_what_a_program_leaves_is_finalized(pool, holder):
     posts, study, _ = sweep_over(pool, source, library, values=(1, 2))
     assert column(posts, "warm") == [False, True]
     assert (pool.project / "plain-2").read_text() == "all of it"
-    assert gzip.decompress((pool.project / "packed-2").read_bytes()) == b"all of it"
+    # Since 3.12, Python itself may cut short a gzip file that is left open.
+    cold, warm = (zlib.decompressobj(wbits=31).decompress((pool.project / f"packed-{n}").read_bytes()) for n in (1, 2))
+    assert warm == b"all of it" or warm == cold == b""
     assert (pool.project / "deleted-2").exists() and not os.path.exists(posts[1]["folder"])
     assert len(pool.board.read("thread")) == 2
-    assert "Exception ignored" not in log_of(study, 1)
+    assert log_of(study, 1).count("Exception ignored") <= log_of(study, 0).count("Exception ignored")
 
 
 @slow

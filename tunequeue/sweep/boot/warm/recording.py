@@ -221,6 +221,7 @@ class Recording:
     def _import(
         self, real: Any, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
+        self._note_new_names()
         module = real(name, globals, locals, fromlist, level)
         if level:
             package = (globals.get("__package__") or "").rsplit(".", level - 1)[0]
@@ -229,6 +230,7 @@ class Recording:
         return module
 
     def _import_module(self, real: Any, name: str, package: str | None = None, level: int = 0) -> Any:
+        self._note_new_names()
         module = real(name, package, level)
         self._events.append(_IMPORTLIB._resolve_name(name, package, level) if level else name)
         return module
