@@ -43,7 +43,8 @@ def _of_objective(trial: FrozenTrial, by_trial: dict[int, list[dict]], evidence:
         yield Violation("invented result", f"no attempt produced {trial.state.name} {trial.value} at {trial.params}")
     yield from _foreign_checkpoints(events, by_trial)
     if trial.number not in evidence.unsettled:  # a cut may take back parameters, saves and a change of owner
-        yield from _parameters(trial, only("loaded", by_trial[trial.number]))
+        writers = {event["pid"] for event in only("writing", by_trial[trial.number])}  # they have their folder
+        yield from _parameters(trial, [e for e in only("loaded", by_trial[trial.number]) if e["pid"] in writers])
         yield from _resumptions(events)
         yield from _late_saves(events)
         yield from _reports(trial, events, producers)

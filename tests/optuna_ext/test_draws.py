@@ -85,6 +85,28 @@ def test_a_trial_that_dies_right_after_a_draw_goes_on_with_that_value(pool, boar
     assert trial.params["x"] == board.read("drawn")[0]["x"] != trial.params["y"]
 
 
+def test_a_trials_folder_is_given_only_once_redis_has_its_parameters(pool, board):
+    def objective(trial):
+        import psutil
+
+        worker = psutil.Process().parent().parent()
+        worker.suspend()  # so that it cannot send them
+        try:
+            x = trial.suggest_float("x", 0, 1)
+            board.post("has its folder", x=x, folder=str(tunequeue.current().directory))
+            board.wait("go")
+        finally:
+            worker.resume()
+        return x
+
+    study = pool.study()
+    run = study.submit(objective, n_trials=1)
+    drawn, stored = board.wait("has its folder")[0]["x"], study.trials[0].params
+    board.post("go")
+    run.wait()
+    assert stored == {"x": drawn}
+
+
 def test_asking_again_and_again_for_a_drawn_value_does_not_keep_the_lock(pool, board):
     def objective(trial):
         while not board.read("drawn"):

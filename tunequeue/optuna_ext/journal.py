@@ -154,6 +154,12 @@ class Journal:
         if self._unsent or self._release:
             self.sync()
 
+    def store_draws(self) -> None:
+        """Return when Redis has what was postponed. Unlike `flush`, it does not wait out an outage for a report."""
+        with self.lock, self.deferring(False):
+            if self._backstop_waits:
+                self._exchange()
+
     def reading_along(self, operation: Callable[[Store], T]) -> T:
         """Run an operation of the store, and read on in the same round trip."""
         with self.lock:

@@ -1,7 +1,6 @@
 """One attempt at one trial, from its claim to its result."""
 
 import contextlib
-import functools
 import json
 import math
 import os
@@ -280,7 +279,8 @@ def connect_to_worker(runtime: RunRuntime, study: TrialStudy, channel: Channel, 
     runtime.store.on_trouble = lambda reason: channel.send(Waiting(reason))
     for shared in study._shared:
         shared.attempt, shared.on_wait = attempt_id, runtime.store.on_trouble
-    runtime.journal.backstop = _Worker(channel)
+    if runtime.run.processes == 1:  # another rank could write to the folder before the draws are stored
+        runtime.journal.backstop = _Worker(channel)
 
 
 class _Worker:
@@ -308,7 +308,14 @@ def as_values(returned: Any, wanted: int) -> list[float]:
 
 
 def describe(runtime: RunRuntime, attempt: Attempt, trial: TrialRecord) -> context.Current:
-    directory, device = functools.partial(runtime.outputs, trial.number), resources.device(attempt)
+    pid, device = os.getpid(), resources.device(attempt)
+
+    def directory() -> Path:
+        """A later attempt may go on from the files there, and must then have the parameters that made them."""
+        if os.getpid() == pid:  # a forked child does not speak for the trial
+            runtime.journal.store_draws()
+        return runtime.outputs(trial.number)
+
     place = attempt.index, attempt.rank.local if attempt.rank else 0, runtime.run.processes
     return context.Current(device, attempt.cards, trial.tries, trial.seed, runtime.data, directory, *place)
 
