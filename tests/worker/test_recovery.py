@@ -11,6 +11,8 @@ from gates import eventually, is_running, stepper, steps_begun
 from lab import states
 from network import Network
 
+from tunequeue.store.reconcile import reconcile
+
 RESUMED_AT_1 = [(1, 0), (1, 1), (2, 1), (2, 2), (2, 3)]
 SCRIPT = """
     study = tunequeue.create_study(study_name="s", load_if_exists=True)
@@ -241,3 +243,14 @@ def test_a_local_pool_survives_the_death_of_any_or_all_of_its_processes(lab, boa
     assert [trial["state"] for trial in lab.cli_json("trials", "s", local=True)] == ["COMPLETE"] * 2
     assert [step for _, step in steps_begun(board)].count(0) == 1
     eventually(lambda: not lab.local_processes(), describe=lab.local_processes)
+
+
+@pytest.mark.slow
+def test_a_lost_workers_queues_are_cleared_though_redis_has_only_a_part_of_a_job(lab, board):
+    worker, client = lab.worker(), lab.store.client
+    lab.study().submit(lambda trial: board.wait("never", seconds=600), n_trials=1)
+    (job,) = eventually(lambda: [key for key in client.keys("rq:job:*") if client.hget(key, "status") == b"started"])
+    client.hdel(job, "data", "origin")
+    worker.kill_tree()
+    eventually(lambda: not reconcile(lab.store).workers)
+    assert client.keys("rq:job:*") == client.keys("rq:execution*") == []

@@ -37,6 +37,13 @@ def _queue(store: Store, name: str) -> Queue:
     return Queue(name, connection=store.client, serializer=JSONSerializer)
 
 
+def _job(store: Store, id: str, queue: str) -> Job:
+    """Not fetched: if Redis has lost the job, `keep_books` leaves a part of one, which RQ cannot read."""
+    job = Job(id, store.client, JSONSerializer)
+    job.origin = queue
+    return job
+
+
 def _queue_of(store: Store, attempt: Attempt, worker: Worker) -> Queue:
     return _queue(store, _names(worker)[_device(attempt)])
 
@@ -90,10 +97,9 @@ def delete_queues(store: Store, worker: Worker) -> None:
             *queue.intermediate_queue.get_job_ids(),
             *(id for r in registries for id in r.get_job_ids(cleanup=False)),
         ]
-        for job in Job.fetch_many(ids, store.client, JSONSerializer):
-            if job:
-                with contextlib.suppress(InvalidJobOperation):  # a worker that was only frozen may be deleting it too
-                    job.delete()
+        for id in ids:
+            with contextlib.suppress(InvalidJobOperation):  # a worker that was only frozen may be deleting it too
+                _job(store, id, name).delete()
         queue.delete()
         slot = BaseWorker.redis_worker_namespace_prefix + name
         store.client.srem(BaseWorker.redis_workers_keys, slot)
@@ -170,8 +176,7 @@ class Consumer:
             for id, slot in changed.items():
                 pipeline.lrem(slot.queues[0].intermediate_queue_key, 0, id)
                 if id not in ended:
-                    job = Job(id, self._store.client, JSONSerializer)
-                    job.origin = slot.name
+                    job = _job(self._store, id, slot.name)
                     started[id] = Execution.create(job, _A_YEAR, pipeline, slot.name)
                     job.prepare_for_execution(slot.name, pipeline)
                     continue
