@@ -255,3 +255,24 @@ def test_parameters_move_within_their_ranges():
         assert distributions[name]._contains(distributions[name].to_internal_repr(child[name]))
     assert {child["layers"] for child in anywhere} == {0, 1, 2, 3} and {child["shape"] for child in anywhere} == {50}
     assert sum(math.log10(child["lr"]) for child in anywhere) / 400 == pytest.approx(-2, abs=0.2)
+
+
+@pytest.mark.slow
+def test_a_script_that_starts_again_at_once_goes_on_with_the_population_that_is_still_leaving(pool, board):
+    def objective(trial):
+        x = trial.suggest_float("x", 0, 1)
+        for step in range(tunequeue.load_checkpoint() or 0, 4):
+            trial.report(x, step)
+            tunequeue.save_checkpoint(step + 1)
+            if step == 0:
+                board.post("saved")
+                board.wait("never", seconds=600)
+        return x
+
+    study, scheduler = pool.study(), tunequeue.PBT(population=2, interval=2, max_steps=4)
+    first = study.submit(objective, scheduler=scheduler)
+    board.wait("saved", 2)
+    tunequeue.store.ops.steer(pool.store, first._handle.record.id, "interrupt", grace=2)
+    study.submit(objective, scheduler=scheduler).wait(30)
+    assert len(board.read("saved")) == 2
+    assert all(trial.state.is_finished() for trial in study.trials)

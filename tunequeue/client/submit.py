@@ -49,6 +49,7 @@ class Submission:
         seed = options.pop("seed", random.SystemRandom().getrandbits(32))
         self._own_sampler: SharedObject | None = None
         if scheduler := options.pop("scheduler", None):
+            self._await_interrupted_runs()
             options |= self._schedule(scheduler, seed)
         way = rerun.record(study, options.pop("rerun_script", False))
         pool = reconcile(self._store)
@@ -80,6 +81,11 @@ class Submission:
             **options,
         )
         self._kept_code = kept_code.keep(self._store, self._record, self._package, way or rerun.way_here())
+
+    def _await_interrupted_runs(self) -> None:
+        """A scheduler takes up the trials that those let go of. Before then, PBT would start a second population."""
+        while any(run.study == self._study._id and run.closed == "interrupted" for run in reconcile(self._store).runs):
+            time.sleep(0.1)
 
     def _schedule(self, scheduler: Scheduler, seed: int) -> dict[str, Any]:
         """The fields of the run's record that its scheduler needs. Takes the scheduler's sampler, if it has one."""
