@@ -1,11 +1,11 @@
 """A program that is forked from a template behaves as one that is started cold, or else it is started cold."""
 
+import gzip
 import os
 import re
 import signal
 import subprocess
 import textwrap
-import zlib
 
 import psutil
 import pytest
@@ -47,6 +47,14 @@ def sweep_over(lab, source, library="", values=(1, 2, 3), others=None, env=None,
 
 def column(posts, name):
     return [post[name] for post in posts]
+
+
+def unpacked(path):
+    """A gzip file's content, or None if it is cut short."""
+    try:
+        return gzip.decompress(path.read_bytes())
+    except EOFError:
+        return None
 
 
 def log_of(study, number):
@@ -153,8 +161,8 @@ def test_what_a_program_leaves_is_finalized(pool, holder):
     assert column(posts, "warm") == [False, True]
     assert (pool.project / "plain-2").read_text() == "all of it"
     # Since 3.12, Python itself may cut short a gzip file that is left open.
-    cold, warm = (zlib.decompressobj(wbits=31).decompress((pool.project / f"packed-{n}").read_bytes()) for n in (1, 2))
-    assert warm == b"all of it" or warm == cold == b""
+    cold, warm = (unpacked(pool.project / f"packed-{n}") for n in (1, 2))
+    assert warm == b"all of it" or warm is cold is None
     assert (pool.project / "deleted-2").exists() and not os.path.exists(posts[1]["folder"])
     assert len(pool.board.read("thread")) == 2
     assert log_of(study, 1).count("Exception ignored") <= log_of(study, 0).count("Exception ignored")
